@@ -1,0 +1,3 @@
+from finalizer.cli.app import main
+
+main()

@@ -1,0 +1,136 @@
+"""What every command shares: options, quiet start-up, progress, and errors as exit statuses."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from finalizer.runtime.errors import FinalizerError, InputError
+from finalizer.runtime.progress import log, tracking_with
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Json = Annotated[bool, typer.Option("--json", help="Print the report alone, as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show TensorFlow's own messages.")]
+Tags = Annotated[
+    str | None, typer.Option("--tags", help="The graph's comma-separated tags. [default: serve]")
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="PACKAGE", help="Import a package that defines custom ops."),
+]
+Inputs = Annotated[
+    str | None,
+    typer.Option("--inputs", metavar="FILE", help="Requests: .npz, .npy, JSON, CSV or TFRecord."),
+]
+Server = Annotated[
+    str, typer.Option("--server", help="Where to check: auto, container, binary or embedded.")
+]
+Images = Annotated[
+    list[str] | None, typer.Option("--image", help="A container image to check on. Repeatable.")
+]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Skip the check.")]
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: names with brackets are not markup, and a pipe does not cut lines."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+@contextlib.contextmanager
+def command(
+    *, verbose: bool, as_json: bool = False, imports: Iterable[str] | None = None
+) -> Iterator[None]:
+    """Wraps the body of a command, which imports the library only once inside."""
+    try:
+        with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(_progress_bar):
+            _import_tensorflow(verbose)
+            for package in imports or ():
+                _import_package(package)
+            yield
+    except FinalizerError as error:
+        if as_json:
+            report = error.report.to_dict() if error.report else {"format_version": 1}
+            typer.echo(json.dumps({**report, "error": str(error)}, indent=2))
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(error.exit_status) from None
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler, level, propagate = logging.StreamHandler(sys.stderr), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Turns SIGTERM into an exception, so that staged files and servers are cleaned up."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
+    if not sys.stderr.isatty():
+        return items
+    from rich.progress import track
+
+    return track(items, description, console=console(stderr=True), transient=True)
+
+
+def _import_tensorflow(verbose: bool) -> None:
+    if verbose or "tensorflow" in sys.modules:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    warnings.simplefilter("ignore")
+    # Some start-up lines are written straight to the descriptor, whatever the log level.
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), 2)
+            import tensorflow as tf
+
+            tf.config.list_physical_devices()
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+    tf.get_logger().setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def _import_package(package: str) -> None:
+    try:
+        importlib.import_module(package)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot import {package!r}: {error}. Install it beside finalizer, or check the name."
+        ) from error

@@ -1,0 +1,1 @@
+"""Finalize, verify and publish: the steps in order, their inputs and their reports."""

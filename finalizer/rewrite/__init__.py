@@ -1,0 +1,1 @@
+"""Passes over a graph and its lazily read weights."""

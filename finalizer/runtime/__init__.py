@@ -1,0 +1,1 @@
+"""Errors, reports, the session runner and private TensorFlow imports."""

@@ -1,0 +1,144 @@
+"""What a MetaGraphDef says: its signatures, init op, assets and nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from finalizer.runtime.private import meta_graph_pb2
+
+INIT_SIGNATURE = "__saved_model_init_op"
+_NOT_CALLABLE = (INIT_SIGNATURE, "__saved_model_train_op")
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+_ASSETS_COLLECTION = "saved_model_assets"
+
+
+@dataclass(frozen=True)
+class Port:
+    """One dense tensor that a signature takes or gives."""
+
+    tensor: str
+    dtype: tf.DType
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A signature in dense parts.
+
+    A sparse input `x` becomes `x/indices`, `x/values` and `x/dense_shape`. Any other composite,
+    such as a ragged tensor, becomes `x/0`, `x/1` and so on. `definition` is the SignatureDef.
+    """
+
+    name: str
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    definition: Any
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether Predict can carry it: the protocol has no sparse or ragged tensors."""
+        infos = [*self.definition.inputs.values(), *self.definition.outputs.values()]
+        return all(info.WhichOneof("encoding") == "name" for info in infos)
+
+
+def signatures_of(meta_graph: Any) -> dict[str, Signature]:
+    """The signatures that a caller can run, sorted by name."""
+    return {
+        name: Signature(name, _ports(definition.inputs), _ports(definition.outputs), definition)
+        for name, definition in sorted(meta_graph.signature_def.items())
+        if name not in _NOT_CALLABLE
+    }
+
+
+def _ports(infos: Mapping[str, Any]) -> dict[str, Port]:
+    ports: dict[str, Port] = {}
+    for key, info in sorted(infos.items()):
+        encoding = info.WhichOneof("encoding")
+        if encoding == "composite_tensor":
+            parts = info.composite_tensor.components
+            ports |= _ports({f"{key}/{index}": part for index, part in enumerate(parts)})
+            continue
+        dtype = tf.as_dtype(info.dtype).base_dtype
+        shape = _shape(info.tensor_shape)
+        if encoding == "coo_sparse":
+            sparse, rank = info.coo_sparse, None if shape is None else len(shape)
+            ports[f"{key}/indices"] = Port(sparse.indices_tensor_name, tf.int64, (None, rank))
+            ports[f"{key}/values"] = Port(sparse.values_tensor_name, dtype, (None,))
+            ports[f"{key}/dense_shape"] = Port(sparse.dense_shape_tensor_name, tf.int64, (rank,))
+        else:
+            ports[key] = Port(info.name if ":" in info.name else f"{info.name}:0", dtype, shape)
+    return ports
+
+
+def _shape(proto: Any) -> tuple[int | None, ...] | None:
+    if proto.unknown_rank:
+        return None
+    return tuple(dim.size if dim.size >= 0 else None for dim in proto.dim)
+
+
+def init_op_of(meta_graph: Any) -> str | None:
+    """The name of the node that a loader runs after the restore, if any."""
+    if INIT_SIGNATURE in meta_graph.signature_def:
+        return node_name(meta_graph.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name)
+    for key in _INIT_COLLECTIONS:
+        if key in meta_graph.collection_def and meta_graph.collection_def[key].node_list.value:
+            return node_name(meta_graph.collection_def[key].node_list.value[0])
+    return None
+
+
+def assets_of(meta_graph: Any) -> dict[str, str]:
+    """The file under `assets/` whose path a loader feeds, by tensor name."""
+    assets = list(meta_graph.asset_file_def)
+    if not assets and _ASSETS_COLLECTION in meta_graph.collection_def:
+        packed = meta_graph.collection_def[_ASSETS_COLLECTION].any_list.value
+        assets = [meta_graph_pb2.AssetFileDef.FromString(item.value) for item in packed]
+    return {asset.tensor_info.name: asset.filename for asset in assets}
+
+
+def node_name(tensor: str) -> str:
+    """The node behind "node", "node:1" or "^node"."""
+    return tensor.lstrip("^").partition(":")[0]
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    """The nodes of a graph and of every function in its library."""
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
+
+
+def called_functions(node: Any) -> list[str]:
+    """The functions that a node names in its attributes."""
+    names = []
+    for value in node.attr.values():
+        kind = value.WhichOneof("value")
+        if kind == "func":
+            names.append(value.func.name)
+        elif kind == "list":
+            names += [function.name for function in value.list.func]
+    return names
+
+
+def reachable_nodes(graph_def: Any, signature: Signature) -> list[Any]:
+    """Every node that a request may run, those in called functions included."""
+    nodes = {node.name: node for node in graph_def.node}
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    fed = {port.tensor for port in signature.inputs.values()}
+    pending = [port.tensor for port in signature.outputs.values()]
+    found: dict[str, Any] = {}
+    while pending:
+        tensor = pending.pop()
+        name = node_name(tensor)
+        if tensor not in fed and f"{tensor}:0" not in fed and name not in found:
+            found[name] = nodes[name]
+            pending += nodes[name].input
+    reached = list(found.values())
+    for node in reached:  # Grows while it is read.
+        for name in (node.op, *called_functions(node)):
+            if name in functions:
+                reached += functions.pop(name).node_def
+    return reached

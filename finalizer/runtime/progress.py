@@ -1,0 +1,31 @@
+"""How long work reports itself: a logger, and progress bars when the command line asks."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Tracker = Callable[[Sequence[Any], str], Iterable[Any]]
+
+log = logging.getLogger("finalizer")
+
+_tracker: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
+
+
+def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """Yields `items`, behind a progress bar if one is installed."""
+    tracker = _tracker.get()
+    return tracker(items, description) if tracker else items
+
+
+@contextlib.contextmanager
+def tracking_with(tracker: Tracker) -> Iterator[None]:
+    token = _tracker.set(tracker)
+    try:
+        yield
+    finally:
+        _tracker.reset(token)

@@ -1,0 +1,114 @@
+"""Runs a SavedModel in a session, the way TF Serving's loader does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from finalizer.runtime.meta_graph import assets_of, init_op_of, signatures_of
+from finalizer.runtime.private import run_unchecked
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+def variables_prefix(folder: str) -> str:
+    return os.path.join(folder, "variables", "variables")
+
+
+class SessionModel:
+    """A loaded model. Safe to run from several threads. Failures are `tf.errors.OpError`."""
+
+    def __init__(self, folder: str, meta_graph: Any, config: Any = None) -> None:
+        self.meta_graph = meta_graph
+        self.signatures = signatures_of(meta_graph)
+        self._graph = tf.Graph()
+        with self._graph.as_default():
+            tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
+        self._session = tf.compat.v1.Session(graph=self._graph, config=config)
+        try:
+            self._initialize(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def _initialize(self, folder: str) -> None:
+        assets = {
+            tensor: os.path.join(folder, "assets", filename)
+            for tensor, filename in assets_of(self.meta_graph).items()
+        }
+        saver, prefix = self.meta_graph.saver_def, variables_prefix(folder)
+        if saver.restore_op_name and tf.io.gfile.exists(f"{prefix}.index"):
+            self._session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: prefix})
+        if init_op := init_op_of(self.meta_graph):
+            self._session.run(init_op, assets)
+
+    def run(
+        self,
+        signature: str,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Arrays:
+        """Feeds `inputs` as they are: like a server, it casts nothing and checks no shape.
+
+        Strings are object arrays of bytes. An omitted input takes the signature's default.
+        """
+        options = None
+        if timeout is not None:
+            options = tf.compat.v1.RunOptions(timeout_in_ms=max(1, int(timeout * 1000)))
+        return self._run(signature, inputs, outputs, options)
+
+    def trace(self, signature: str, inputs: Mapping[str, Array]) -> list[tuple[str, str]]:
+        """The name and op of each node that one request executes."""
+        options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
+        metadata = tf.compat.v1.RunMetadata()
+        self._run(signature, inputs, None, options, metadata)
+        return [
+            (node.node_name, node.timeline_label.partition(" = ")[2].partition("(")[0])
+            for device in metadata.step_stats.dev_stats
+            for node in device.node_stats
+        ]
+
+    def _run(
+        self,
+        signature: str,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None,
+        options: Any,
+        metadata: Any = None,
+    ) -> Arrays:
+        ports, tensor = self.signatures[signature], self._graph.get_tensor_by_name
+        defaults = {
+            key: tf.make_ndarray(value)
+            for key, value in ports.definition.defaults.items()
+            if key not in inputs
+        }
+        feeds = {
+            tensor(ports.inputs[key].tensor): np.asarray(value)
+            for key, value in {**defaults, **inputs}.items()
+        }
+        keys = list(ports.outputs if outputs is None else outputs)
+        fetches = [tensor(ports.outputs[key].tensor) for key in keys]
+        values = run_unchecked(self._session, feeds, fetches, options, metadata)
+        return {key: as_array(value) for key, value in zip(keys, values, strict=True)}
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> SessionModel:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def as_array(value: Any) -> Array:
+    """An array for a value from TensorFlow. NumPy's own bytes type would drop trailing NULs."""
+    return np.array(value, dtype=object) if isinstance(value, bytes) else np.asarray(value)

@@ -1,0 +1,1 @@
+"""The gRPC client, and the servers that a model is checked on."""

@@ -1,0 +1,1 @@
+"""SavedModels, checkpoints and version folders on disk."""

@@ -1,0 +1,111 @@
+"""Reads and writes the tensors of a checkpoint, a few at a time."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from finalizer.runtime.errors import InputError
+from finalizer.runtime.session import Array, as_array
+
+_SHARD_BYTES = 64 << 20
+
+
+class CheckpointReader:
+    """The tensors under one prefix. A partitioned variable is listed once, whole."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        try:
+            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+            self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
+            self.shapes = {
+                key: tuple(shape) for key, shape in reader.get_variable_to_shape_map().items()
+            }
+        except (tf.errors.OpError, ValueError, RuntimeError) as error:
+            raise self._unreadable(error) from error
+
+    def read(self, key: str, shape_and_slice: str = "") -> Array:
+        """One tensor, or the part of it that a saver's slice specification names."""
+        # A session hands over its buffer, where TensorFlow's own reader would copy it.
+        with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+            (value,) = tf.raw_ops.RestoreV2(
+                prefix=self.prefix,
+                tensor_names=[key],
+                shape_and_slices=[shape_and_slice],
+                dtypes=[self.dtypes[key]],
+            )
+            try:
+                return as_array(session.run(value))
+            except tf.errors.OpError as error:
+                raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> InputError:
+        cause = str(getattr(error, "message", error)).strip().splitlines()
+        cause = [line for line in cause if line.strip() and not line.startswith("Graph exec")]
+        return InputError(
+            f"Cannot read the checkpoint {self.prefix}: its files are missing, truncated or "
+            f"damaged ({cause[0] if cause else 'no detail'}). Copy or save it again."
+        )
+
+
+def plain_config() -> tf.compat.v1.ConfigProto:
+    """For graphs that run once on the CPU: optimising them would cost more than it saves."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
+def write_checkpoint(prefix: str, tensors: Iterable[tuple[str, tf.DType, Array]]) -> None:
+    """Writes (key, dtype, value) items to a new prefix. The index file appears last.
+
+    With a lazy `tensors`, memory holds one shard: 64 MiB, plus the tensor that filled it.
+    """
+    scratch = f"{prefix}_temp_{uuid.uuid4().hex}"
+    tf.io.gfile.makedirs(scratch)
+    try:
+        parts: list[str] = []
+        for shard in _shards(tensors):
+            parts.append(os.path.join(scratch, f"part-{len(parts):05d}"))
+            _write_shard(parts[-1], shard)
+            shard.clear()
+        with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+            merge = tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
+            )
+            session.run(merge)
+    finally:
+        if tf.io.gfile.exists(scratch):
+            tf.io.gfile.rmtree(scratch)
+
+
+def _shards(
+    tensors: Iterable[tuple[str, tf.DType, Array]],
+) -> Iterator[list[tuple[str, tf.DType, Array]]]:
+    shard, size = [], 0
+    for item in tensors:
+        shard.append(item)
+        size += item[2].nbytes
+        del item
+        if size >= _SHARD_BYTES:
+            yield shard
+            shard, size = [], 0
+    if shard:
+        yield shard
+
+
+def _write_shard(prefix: str, shard: list[tuple[str, tf.DType, Array]]) -> None:
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+        feeds = {tf.compat.v1.placeholder(dtype): value for _, dtype, value in shard}
+        save = tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=[key for key, _, _ in shard],
+            shape_and_slices=[""] * len(shard),
+            tensors=list(feeds),
+        )
+        session.run(save, feeds)
+        feeds.clear()

@@ -1,0 +1,185 @@
+"""Opens a SavedModel, or says what is wrong with it and what to do."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+
+from finalizer.runtime.errors import InputError
+from finalizer.runtime.meta_graph import all_nodes, assets_of
+from finalizer.runtime.private import op_definition, saved_model_pb2
+from finalizer.runtime.session import SessionModel, variables_prefix
+from finalizer.storage.checkpoints import CheckpointReader
+from finalizer.storage.files import GRAPH_FILES, PathLike, as_path
+
+Tags = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: str
+    meta_graph: Any
+
+    def load(self, config: Any = None) -> SessionModel:
+        try:
+            return SessionModel(self.folder, self.meta_graph, config)
+        except (tf.errors.OpError, ValueError) as error:
+            raise InputError(
+                f"{self.folder} does not load in a session, so no server could load it: "
+                f"{error_text(error)} Export or copy the model again."
+            ) from error
+
+
+def error_text(error: Exception) -> str:
+    """The cause in a TensorFlow error, without the stack traces that it carries."""
+    text = str(getattr(error, "message", error)).partition("Original stack trace")[0]
+    lines = [line.strip() for line in text.splitlines() if not line.startswith((" ", "\t"))]
+    noise = ("Graph execution error", "Detected at node", "Node: ")
+    return " ".join(line for line in lines if line and not line.startswith(noise)) or text.strip()
+
+
+def parse_tags(tags: Tags) -> frozenset[str]:
+    """None means the serving tag. A string is comma-separated, and "" is the empty set."""
+    if tags is None:
+        return frozenset({"serve"})
+    names = tags.split(",") if isinstance(tags, str) else tags
+    return frozenset(name.strip() for name in names) - {""}
+
+
+def open_saved_model(path: PathLike, tags: Tags = None, *, check: bool = True) -> SavedModel:
+    """Reads the graph. With `check`, also makes sure that its ops and files are all there."""
+    folder = as_path(path)
+    model = SavedModel(folder, _select_meta_graph(folder, _read_proto(folder), parse_tags(tags)))
+    if check:
+        _check_ops(model)
+        _check_variables(model)
+        _check_assets(model)
+    return model
+
+
+def is_saved_model(folder: str) -> bool:
+    return any(tf.io.gfile.exists(os.path.join(folder, name)) for name in GRAPH_FILES)
+
+
+def _read_proto(folder: str) -> Any:
+    if not tf.io.gfile.isdir(folder) or not is_saved_model(folder):
+        raise InputError(_what_it_is_instead(folder))
+    binary, text = (os.path.join(folder, name) for name in GRAPH_FILES)
+    path = binary if tf.io.gfile.exists(binary) else text
+    proto = saved_model_pb2.SavedModel()
+    try:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            content = file.read()
+        if path == binary:
+            proto.ParseFromString(content)
+        else:
+            text_format.Parse(content.decode("utf-8-sig"), proto)
+    except (message.DecodeError, text_format.ParseError, UnicodeError, tf.errors.OpError) as error:
+        raise InputError(
+            f"{path} is truncated, damaged or not a SavedModel graph ({error_text(error)[:200]}). "
+            "Export or copy the model again."
+        ) from error
+    if not proto.meta_graphs:
+        raise InputError(f"{path} holds no graph. Export or copy the model again.")
+    return proto
+
+
+def _what_it_is_instead(path: str) -> str:
+    gfile = tf.io.gfile
+    export_checkpoint = (
+        "which holds weights but no serving graph. Build the model, restore it and export it, "
+        "with finalizer.export_estimator or finalizer.export_model."
+    )
+    if gfile.exists(f"{path}.index") or path.endswith(".index") or ".data-0" in path[-20:]:
+        return f"{path} is a checkpoint, {export_checkpoint}"
+    if not gfile.exists(path):
+        return f"{path} does not exist. Pass the folder that holds saved_model.pb."
+    if path.lower().endswith((".keras", ".h5", ".hdf5")):
+        return (
+            f"{path} is a Keras file, not a SavedModel. Export it first: "
+            f"finalizer.export_model(keras.models.load_model({path!r}), 'models/name')."
+        )
+    if not gfile.isdir(path):
+        if os.path.basename(path) in GRAPH_FILES:
+            return f"{path} is a file. Pass its folder: {os.path.dirname(path) or '.'}"
+        return f"{path} is a file, not a SavedModel. Pass the folder that holds saved_model.pb."
+    children = [name.strip("/") for name in gfile.listdir(path)]
+    versions = [
+        name for name in children if name.isdecimal() and is_saved_model(os.path.join(path, name))
+    ]
+    if versions:
+        newest = os.path.join(path, max(versions, key=int))
+        return f"{path} is a folder of versions. Pass one of them; the newest is {newest}"
+    if any(name == "checkpoint" or name.endswith(".index") for name in children):
+        return f"{path} is a checkpoint folder, {export_checkpoint}"
+    return f"{path} is not a SavedModel: it has no saved_model.pb. Pass the folder that holds one."
+
+
+def _select_meta_graph(folder: str, proto: Any, tags: frozenset[str]) -> Any:
+    for meta_graph in proto.meta_graphs:
+        if frozenset(meta_graph.meta_info_def.tags) == tags:
+            return meta_graph
+    present = [",".join(sorted(graph.meta_info_def.tags)) for graph in proto.meta_graphs]
+    raise InputError(
+        f"{folder} has no graph tagged {','.join(sorted(tags))!r}. Its tag sets are: "
+        f"{', '.join(map(repr, present))}. Choose one with --tags {present[0]!r} (or tags=)."
+    )
+
+
+def _check_ops(model: SavedModel) -> None:
+    graph_def = model.meta_graph.graph_def
+    functions = {function.signature.name for function in graph_def.library.function}
+    ops = {node.op for node in all_nodes(graph_def)} - functions
+    if unknown := sorted(op for op in ops if op_definition(op) is None):
+        raise InputError(
+            f"{model.folder} uses ops that this TensorFlow has not registered: "
+            f"{', '.join(unknown)}. Import the package that defines them first: "
+            "--import PACKAGE on the command line, or `import PACKAGE` in Python."
+        )
+
+
+def _check_variables(model: SavedModel) -> None:
+    prefix = variables_prefix(model.folder)
+    if not tf.io.gfile.exists(f"{prefix}.index"):
+        variable_ops = ("VarHandleOp", "VariableV2", "Variable")
+        has_variables = any(node.op in variable_ops for node in model.meta_graph.graph_def.node)
+        if has_variables and model.meta_graph.saver_def.restore_op_name:
+            raise InputError(
+                f"{model.folder} has variables, but {prefix}.index is missing. "
+                "Copy the whole model folder, or export it again."
+            )
+        return
+    reader = CheckpointReader(prefix)
+    folder = os.path.dirname(prefix)
+    present = sum(
+        tf.io.gfile.stat(os.path.join(folder, name)).length
+        for name in tf.io.gfile.listdir(folder)
+        if name.startswith("variables.data-")
+    )
+    if present < (needed := sum(_stored_bytes(reader, key) for key in reader.dtypes)):
+        raise InputError(
+            f"The variables of {model.folder} are missing or truncated: its data files hold "
+            f"{present} of {needed} bytes. Copy the whole model folder, or export it again."
+        )
+
+
+def _stored_bytes(reader: CheckpointReader, key: str) -> int:
+    """At least how many bytes a tensor takes in a data file."""
+    dtype = reader.dtypes[key]
+    if dtype == tf.string:
+        return 4 + sum(len(item) + 1 for item in reader.read(key).flat)
+    return 0 if dtype == tf.variant else math.prod(reader.shapes[key]) * dtype.size
+
+
+def _check_assets(model: SavedModel) -> None:
+    for filename in assets_of(model.meta_graph).values():
+        if not tf.io.gfile.exists(path := os.path.join(model.folder, "assets", filename)):
+            raise InputError(
+                f"The asset {path} is missing. Copy the whole model folder, or export it again."
+            )

@@ -1,0 +1,1 @@
+"""What runs inside a training program: declarations, hooks, exporters and callbacks."""

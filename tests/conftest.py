@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import pytest
+import tensorflow as tf
+
+from tests import small_models
+
+# Before anything starts the runtime: MirroredStrategy tests need two devices.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+HAS_ESTIMATOR = tf.__version__.startswith("2.15.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("estimator") and not HAS_ESTIMATOR:
+        pytest.skip("tf.estimator ended with TensorFlow 2.15; the other line runs this")
+    if item.get_closest_marker("keras3") and HAS_ESTIMATOR:
+        pytest.skip("TensorFlow 2.15 comes with Keras 2; the other line runs this")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public models and recorded server behaviour, beside the checkout."""
+    folder = Path(os.environ.get("FINALIZER_SHARED", Path(__file__).parents[2] / "shared"))
+    if not folder.is_dir():
+        pytest.skip("the folder ../shared (or $FINALIZER_SHARED) is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """exported(name) is the folder of that small model, built once. Do not write in it."""
+    root = tmp_path_factory.mktemp("small-models")
+
+    def folder(name):
+        if not (root / name).exists():
+            small_models.MODELS[name].export(str(root / name))
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(params=list(small_models.MODELS))
+def small_model(request, exported):
+    """Each small model in turn: (its description, its folder)."""
+    return small_models.MODELS[request.param], exported(request.param)
+
+
+@pytest.fixture
+def cli():
+    """cli(*arguments) runs the command in this process: .exit_code, .stdout and .stderr."""
+    from typer.testing import CliRunner
+
+    from finalizer.cli.app import app
+
+    return lambda *arguments: CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
