@@ -1,0 +1,38 @@
+"""`finalizer serve`: the embedded server, with tensorflow_model_server's flags."""
+
+from __future__ import annotations
+
+import time
+
+import typer
+
+from finalizer.cli.common import Imports, Verbose, command
+from finalizer.runtime.errors import InputError
+from finalizer.runtime.progress import log
+from finalizer.serving.embedded.flags import flags_help, parse_flags
+
+# Typer cannot read `--flag=false`, so the server's own parser gets those flags.
+CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+_SUMMARY = """Serve models over gRPC, as a stand-in for TF Serving during development.
+
+It takes these flags of tensorflow_model_server, shown with their defaults:
+"""
+
+
+def serve(context: typer.Context, imports: Imports = None, verbose: Verbose = False) -> None:
+    try:
+        flags = parse_flags(context.args)
+    except InputError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(error.exit_status) from None
+    with command(verbose=verbose, imports=imports):
+        from finalizer.serving.embedded.manager import serving
+
+        with serving(flags) as address:
+            log.info("finalizer's embedded server is listening on %s", address)
+            while True:
+                time.sleep(0.2)  # Short, since another thread may be the one to get a signal.
+
+
+serve.__doc__ = f"{_SUMMARY}\n\b\n" + "\n".join(f"{flag}\n    {use}" for flag, use in flags_help())

@@ -1,0 +1,298 @@
+"""A gRPC client for TF Serving that takes and returns NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import numpy as np
+from tensorflow_serving.apis import (
+    classification_pb2,
+    get_model_metadata_pb2,
+    get_model_status_pb2,
+    model_service_pb2_grpc,
+    prediction_service_pb2_grpc,
+    regression_pb2,
+    status_pb2,
+)
+
+from finalizer.runtime.errors import InputError, RequestError
+from finalizer.runtime.meta_graph import Signature, signatures_of
+from finalizer.runtime.session import Array, Arrays
+from finalizer.serving import messages
+from finalizer.serving.channel import EMBEDDED_HEADER, Pem, open_channel, tls_credentials
+from finalizer.serving.codec import MAX_MESSAGE_BYTES, decode
+from finalizer.serving.messages import DEFAULT_SIGNATURE
+
+_NOT_READY_YET = ("UNAVAILABLE", "NOT_FOUND", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED")
+_ERROR_CODES = status_pb2.StatusProto.DESCRIPTOR.fields_by_name["error_code"].enum_type
+
+
+class Prediction(dict[str, Array]):
+    """The outputs by name. `version` is the version of the model that gave them."""
+
+    version: int
+
+
+@dataclass(frozen=True)
+class VersionStatus:
+    version: int
+    state: str  # START, LOADING, AVAILABLE, UNLOADING or END.
+    error_code: str  # "OK", unless the load failed.
+    error: str
+
+
+@dataclass(frozen=True)
+class Metadata:
+    name: str
+    version: int
+    signatures: dict[str, Signature]
+
+
+class Client:
+    """Calls one model on one server. Safe to share between threads.
+
+    `timeout` is the deadline of a call in seconds, its retries included. Only UNAVAILABLE is
+    retried. Certificates and keys are PEM files or bytes, and giving any turns `tls` on.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        model_name: str,
+        *,
+        version: int | None = None,
+        label: str | None = None,
+        timeout: float = 30.0,
+        retries: int = 3,
+        tls: bool = False,
+        root_certificates: Pem = None,
+        private_key: Pem = None,
+        certificate_chain: Pem = None,
+        server_name: str | None = None,
+    ) -> None:
+        if not isinstance(model_name, str) or not model_name:
+            raise InputError("Give the name that the server knows the model by.")
+        if version is not None and label is not None:
+            raise InputError("Give a version or a label, not both.")
+        if version is not None and not (
+            isinstance(version, int | np.integer) and -(2**63) <= version < 2**63
+        ):
+            raise InputError(f"The version must be a 64-bit integer, not {version!r}.")
+        if not isinstance(retries, int) or retries < 0:
+            raise InputError(f"retries must be 0 or more, not {retries!r}.")
+        self.address, self.model_name = address, model_name
+        self.version, self.label = version, label
+        self.timeout, self.retries = _seconds(timeout), retries
+        pems = (root_certificates, private_key, certificate_chain)
+        secure = tls or server_name or any(pem is not None for pem in pems)
+        credentials = tls_credentials(*pems) if secure else None
+        self._channel = open_channel(address, credentials, server_name)
+        self._prediction = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
+        self._models = model_service_pb2_grpc.ModelServiceStub(self._channel)
+        self._signatures: dict[str, Signature] = {}
+        self._closed = False
+
+    def predict(
+        self,
+        inputs: Mapping[str, Any],
+        signature: str = DEFAULT_SIGNATURE,
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+    ) -> Prediction:
+        """Arrays are sent as they are. Lists and plain values take the signature's dtype."""
+        if not isinstance(inputs, Mapping):
+            raise InputError("Give the inputs as a dict by name, such as {'x': array}.")
+        deadline, signature = self._deadline(timeout), signature or DEFAULT_SIGNATURE
+        request = messages.predict_request(signature, self._arrays(inputs, signature, deadline))
+        request.output_filter.extend([outputs] if isinstance(outputs, str) else outputs or ())
+        # Measuring a message costs as much as serializing it, so only a huge one is measured.
+        if sum(getattr(value, "nbytes", 0) for value in inputs.values()) > MAX_MESSAGE_BYTES:
+            raise InputError("The inputs are more than gRPC's 2 GiB. Send smaller batches.")
+        try:
+            response, _ = self._call(self._prediction.Predict, request, deadline)
+        except RequestError as error:
+            if faults := self._explain(error, request, deadline):
+                raise RequestError(" ".join([*faults, str(error)]), code=error.code) from None
+            raise
+        prediction = Prediction({k: decode(response.outputs[k]) for k in sorted(response.outputs)})
+        prediction.version = response.model_spec.version.value
+        return prediction
+
+    def classify(
+        self,
+        examples: Iterable[Any],
+        signature: str = DEFAULT_SIGNATURE,
+        *,
+        timeout: float | None = None,
+    ) -> Arrays:
+        """`classes` and `scores`, a row for each tf.Example. What a model lacks is b"" or 0."""
+        request = classification_pb2.ClassificationRequest(model_spec={"signature_name": signature})
+        messages.add_examples(request, examples)
+        response, _ = self._call(self._prediction.Classify, request, self._deadline(timeout))
+        rows = [row.classes for row in response.result.classifications]
+        labels = [[item.label for item in row] for row in rows]
+        return {
+            "classes": np.array([[_as_bytes(label) for label in row] for row in labels], object),
+            "scores": np.array([[item.score for item in row] for row in rows], np.float32),
+        }
+
+    def regress(
+        self,
+        examples: Iterable[Any],
+        signature: str = DEFAULT_SIGNATURE,
+        *,
+        timeout: float | None = None,
+    ) -> Array:
+        """One value for each tf.Example."""
+        request = regression_pb2.RegressionRequest(model_spec={"signature_name": signature})
+        messages.add_examples(request, examples)
+        response, _ = self._call(self._prediction.Regress, request, self._deadline(timeout))
+        return np.array([item.value for item in response.result.regressions], np.float32)
+
+    def status(self) -> list[VersionStatus]:
+        """The pinned version, or else every version, newest first. Servers ignore labels here."""
+        return self._status(self._deadline(None))
+
+    def metadata(self) -> Metadata:
+        return self._metadata(self._deadline(None))
+
+    def signatures(self) -> dict[str, Signature]:
+        return self.metadata().signatures
+
+    def is_embedded(self) -> bool:
+        """Whether the server is `finalizer serve`, and so not TF Serving."""
+        request = get_model_status_pb2.GetModelStatusRequest()
+        _, call = self._call(self._models.GetModelStatus, request, self._deadline(None))
+        return EMBEDDED_HEADER in [tuple(pair) for pair in call.trailing_metadata() or ()]
+
+    def wait_until_ready(self, timeout: float = 60.0) -> None:
+        """Returns once the version can answer. Raises at once if its load has failed for good."""
+        deadline, cause = self._deadline(timeout), None
+        while time.monotonic() < deadline:
+            try:
+                self._metadata(deadline)
+            except RequestError as error:
+                if error.code not in _NOT_READY_YET:
+                    raise
+                if cause is None or error.code != "DEADLINE_EXCEEDED":
+                    cause = error
+                if error.code == "NOT_FOUND":
+                    self._raise_failed_load(deadline)
+                time.sleep(0.05)
+            else:
+                return
+        message = f"{self.model_name!r} was not ready within {timeout:g} s. {cause or ''}"
+        raise RequestError(message.strip(), code="DEADLINE_EXCEEDED")
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self.timeout if timeout is None else _seconds(timeout))
+
+    def _call(self, method: Any, request: Any, deadline: float) -> tuple[Any, Any]:
+        if self._closed:
+            raise InputError("This client is closed. Make a new one.")
+        request.model_spec.name = self.model_name
+        if self.version is not None:
+            request.model_spec.version.value = self.version
+        elif self.label is not None:
+            request.model_spec.version_label = self.label
+        attempt = 0
+        while True:
+            try:
+                return method.with_call(request, timeout=max(deadline - time.monotonic(), 1e-3))
+            except grpc.RpcError as error:
+                code, pause = error.code().name, min(0.1 * 2 ** min(attempt, 5), 2.0)
+                in_time = time.monotonic() + pause < deadline
+                if code != "UNAVAILABLE" or attempt == self.retries or not in_time:
+                    raise RequestError(self._describe(code, error.details()), code=code) from None
+            time.sleep(pause)
+            attempt += 1
+
+    def _describe(self, code: str, details: str) -> str:
+        advice = {
+            "UNAVAILABLE": " (Is the server running, is this its gRPC port, and does TLS match?)",
+            "DEADLINE_EXCEEDED": " (Raise the timeout, or send less.)",
+        }
+        return f"{code} from {self.address}: {details}{advice.get(code, '')}"
+
+    def _status(self, deadline: float) -> list[VersionStatus]:
+        request = get_model_status_pb2.GetModelStatusRequest()
+        response, _ = self._call(self._models.GetModelStatus, request, deadline)
+        return [
+            VersionStatus(
+                entry.version,
+                get_model_status_pb2.ModelVersionStatus.State.Name(entry.state),
+                _ERROR_CODES.values_by_number[entry.status.error_code].name,
+                entry.status.error_message,
+            )
+            for entry in sorted(response.model_version_status, key=lambda entry: -entry.version)
+        ]
+
+    def _metadata(self, deadline: float) -> Metadata:
+        request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
+        response, _ = self._call(self._prediction.GetModelMetadata, request, deadline)
+        packed = response.metadata["signature_def"].value
+        signatures = signatures_of(get_model_metadata_pb2.SignatureDefMap.FromString(packed))
+        self._signatures = signatures
+        return Metadata(response.model_spec.name, response.model_spec.version.value, signatures)
+
+    def _raise_failed_load(self, deadline: float) -> None:
+        try:
+            versions = self._status(deadline)
+        except RequestError:
+            return
+        if versions and versions[0].error_code != "OK" and {v.state for v in versions} == {"END"}:
+            raise RequestError(
+                f"Version {versions[0].version} of {self.model_name!r} failed to load: "
+                f"{versions[0].error}",
+                code=versions[0].error_code,
+            ) from None
+
+    def _arrays(self, inputs: Mapping[str, Any], signature: str, deadline: float) -> dict[str, Any]:
+        plain = [name for name, value in inputs.items() if not hasattr(value, "__array__")]
+        if plain and signature not in self._signatures:
+            self._metadata(deadline)
+        known = self._signatures.get(signature)
+        ports = known.inputs if known else {}
+        cast = {key: messages.cast_python_value(key, inputs[key], ports.get(key)) for key in plain}
+        return {**inputs, **cast}
+
+    def _explain(self, error: RequestError, request: Any, deadline: float) -> list[str]:
+        """TF Serving's own messages name an argument's index or a kernel, not the input."""
+        if error.code not in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
+            return []
+        try:
+            signatures = self._metadata(deadline).signatures
+        except RequestError:
+            return []
+        if (name := request.model_spec.signature_name) not in signatures:
+            faults = [f"The model's signatures are {list(signatures)}."]
+        else:
+            faults = messages.input_faults(signatures[name], request.inputs)
+            faults += messages.shape_faults(signatures[name], request.inputs)
+        return [fault for fault in faults if fault not in str(error)]
+
+
+def _seconds(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InputError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    return min(timeout, 1e8)  # gRPC's clock overflows on a larger one.
+
+
+def _as_bytes(label: str | bytes) -> bytes:
+    return label if isinstance(label, bytes) else label.encode()

@@ -1,0 +1,1 @@
+"""A stand-in for TF Serving, for development and checks: its gRPC API over a session."""

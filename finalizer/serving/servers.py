@@ -1,0 +1,188 @@
+"""The servers that a check can start, behind one interface."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import tensorflow as tf
+
+from finalizer.runtime.errors import CheckError, InputError, RequestError
+from finalizer.runtime.progress import log
+from finalizer.runtime.session import SessionModel
+from finalizer.serving import containers
+from finalizer.serving.client import Client
+from finalizer.serving.embedded.flags import Flags
+from finalizer.serving.embedded.registry import Registry
+from finalizer.serving.embedded.servable import load_servable
+from finalizer.serving.embedded.service import listening
+from finalizer.serving.process import (
+    CHECK_TIMEOUT_SECONDS,
+    ServerProcess,
+    cause_in,
+    free_port,
+    scratch_folder,
+)
+from finalizer.storage.files import PathLike, as_path
+from finalizer.storage.saved_model import Tags, parse_tags
+
+BINARY = "tensorflow_model_server"
+KINDS = ("auto", "container", "binary", "embedded")
+
+
+class Server(abc.ABC):
+    """Serves one model for the length of a check.
+
+    What is inside an image or a binary shows only when it answers. Until then `is_tf_serving`
+    is false and `description` claims nothing, so read both after `serve` has started.
+    """
+
+    kind: str
+    description: str
+    is_tf_serving = False
+    session: SessionModel | None = None  # The loaded model, while it is served in this process.
+
+    def serve(
+        self, model_folder: PathLike, tags: Tags = None, *, xla: bool = False
+    ) -> AbstractContextManager[Client]:
+        """Serves a local SavedModel until the block ends. Raises CheckError if it cannot."""
+        folder = os.path.abspath(as_path(model_folder))
+        if not os.path.isdir(folder):
+            raise InputError(f"{model_folder} is not a local folder, so no server can load it.")
+        return self._serve(folder, ",".join(sorted(parse_tags(tags))), xla)
+
+    @abc.abstractmethod
+    def _serve(self, folder: str, tags: str, xla: bool) -> AbstractContextManager[Client]: ...
+
+
+def _check_client(address: str, name: str) -> Client:
+    # A retry could run a signature that writes state twice.
+    return Client(address, name, timeout=CHECK_TIMEOUT_SECONDS, retries=0)
+
+
+class EmbeddedServer(Server):
+    kind = "embedded"
+    description = f"finalizer's embedded server (TensorFlow {tf.__version__})"
+
+    @contextlib.contextmanager
+    def _serve(self, folder: str, tags: str, xla: bool) -> Iterator[Client]:
+        flags = Flags(port=0, saved_model_tags=tags, xla_cpu_compilation_enabled=xla)
+        try:
+            servable = load_servable(folder, flags)
+        except RequestError as error:
+            raise CheckError(f"The embedded server cannot load the model. {error}") from error
+        registry = Registry()
+        registry.set_available("model", 1, servable)
+        self.session = servable.session
+        try:
+            with listening(registry, flags) as address, _check_client(address, "model") as client:
+                yield client
+        finally:
+            self.session = None
+            registry.unload_all()
+
+
+class _ExternalServer(Server):
+    def __init__(self, place: str) -> None:
+        self.description = self._place = place
+
+    @abc.abstractmethod
+    def _process(
+        self, folder: str, base_path: str, name: str, port: int, flags: list[str]
+    ) -> ServerProcess:
+        """Puts `folder` under `base_path` as version 1, and says how to serve that."""
+
+    @contextlib.contextmanager
+    def _serve(self, folder: str, tags: str, xla: bool) -> Iterator[Client]:
+        # Under a name of its own, no other server that took the port can answer for this model.
+        name, port = f"finalizer-{uuid.uuid4().hex[:12]}", free_port()
+        flags = [
+            "--max_num_load_retries=0",
+            "--grpc_channel_arguments=grpc.so_reuseport=0",
+            f"--saved_model_tags={tags}",
+            *(["--xla_cpu_compilation_enabled=true"] if xla else []),
+        ]
+        with scratch_folder() as scratch, _check_client(f"127.0.0.1:{port}", name) as client:
+            try:
+                os.mkdir(base_path := os.path.join(scratch, name))
+                os.chmod(base_path, 0o755)
+                process = self._process(folder, base_path, name, port, flags)
+            except (OSError, tf.errors.OpError) as error:
+                raise CheckError(f"Cannot prepare {folder} for {self._place}: {error}") from error
+            with process:
+                process.wait_for(client, f"The {self._place}")
+                try:
+                    self.is_tf_serving = not client.is_embedded()
+                    runtime = "TF Serving" if self.is_tf_serving else "finalizer's embedded server"
+                    self.description = f"{runtime}, from the {self._place}"
+                    yield client
+                except RequestError as error:
+                    if error.code != "UNAVAILABLE":
+                        raise
+                    raise CheckError(
+                        f"The {self._place} stopped. Its log says:\n{cause_in(process.log())}"
+                    ) from error
+
+
+class BinaryServer(_ExternalServer):
+    kind = "binary"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"binary {path}")
+        self.path = path
+
+    def _process(
+        self, folder: str, base_path: str, name: str, port: int, flags: list[str]
+    ) -> ServerProcess:
+        os.symlink(folder, os.path.join(base_path, "1"))
+        model = [f"--model_name={name}", f"--model_base_path={base_path}"]
+        start = [self.path, f"--port={port}", *model, *flags]
+        return ServerProcess(start, os.path.dirname(base_path))
+
+
+class ContainerServer(_ExternalServer):
+    kind = "container"
+
+    def __init__(self, engine: str, image: str) -> None:
+        super().__init__(f"container {image} ({os.path.basename(engine)})")
+        self.engine, self.image = engine, image
+
+    def _process(
+        self, folder: str, base_path: str, name: str, port: int, flags: list[str]
+    ) -> ServerProcess:
+        containers.stage_readable(folder, os.path.join(base_path, "1"))
+        start = containers.run_command(self.engine, self.image, name, port, base_path, flags)
+        remove = [self.engine, "rm", "--force", name]
+        return ServerProcess(start, os.path.dirname(base_path), remove)
+
+
+def choose_servers(server: str = "auto", images: str | Iterable[str] | None = None) -> list[Server]:
+    """One server, or one for each image. Only `auto` without images ever falls back."""
+    if server not in KINDS:
+        raise InputError(
+            f"The server must be one of {', '.join(KINDS)}, not {server!r}. "
+            "A running HOST:PORT cannot hold an unpublished model: only `verify` takes one."
+        )
+    names = [images] if isinstance(images, str) else list(images or ())
+    for name in names:
+        containers.check_image_name(name)
+    if names and server not in ("auto", "container"):
+        raise InputError(f"An image needs --server container, not {server}.")
+    default = containers.default_image(tf.__version__)
+    if names or server == "container":
+        unique = dict.fromkeys(names or [default])
+        return [ContainerServer(containers.engine_for(image), image) for image in unique]
+    if server == "auto" and (engine := containers.engine_with(default)):
+        return [ContainerServer(engine, default)]
+    if server != "embedded" and (path := shutil.which(BINARY)):
+        return [BinaryServer(path)]
+    if server == "binary":
+        raise CheckError(f"There is no {BINARY} on PATH. Install it, or choose another --server.")
+    if server == "auto":
+        log.info("Using the embedded server. To get the real one: docker pull %s", default)
+    return [EmbeddedServer()]
