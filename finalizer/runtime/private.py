@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -21,23 +24,42 @@ from tensorflow.core.protobuf import (
     saver_pb2,
     trackable_object_graph_pb2,
 )
+from tensorflow.python.checkpoint import graph_view
 from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.distribute import distribute_coordinator_context
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.training import checkpoint_state_pb2
+from tensorflow.python.ops import resource_variable_ops, variables
+from tensorflow.python.training import checkpoint_state_pb2, monitored_session
+from tensorflow.python.training.saving import saveable_object_util
+from tensorflow.python.util import function_utils
 
 __all__ = [
+    "MonitoredSetup",
+    "apply_retention",
+    "argument_names",
+    "calling_monitored_session",
     "checkpoint_state_pb2",
     "error_codes_pb2",
     "example_pb2",
     "feature_pb2",
     "function_pb2",
     "meta_graph_pb2",
+    "name_based_saver",
     "op_definition",
+    "partition_of",
+    "plain_variable",
+    "record_checkpoint",
+    "replica_id",
     "run_unchecked",
     "saved_model_pb2",
+    "saved_objects",
+    "saver_hook_settings",
+    "saver_of_subset",
     "saver_pb2",
     "tensor_pb2",
     "tensor_shape_pb2",
+    "top_level_mode",
     "trackable_object_graph_pb2",
     "types_pb2",
     "variable_pb2",
@@ -77,3 +99,110 @@ def run_unchecked(
         for buffer in (options_buffer, metadata_buffer):
             if buffer is not None:
                 pywrap_tf_session.TF_DeleteBuffer(buffer)
+
+
+@contextlib.contextmanager
+def top_level_mode() -> Iterator[None]:
+    """Leaves the current graph for the mode that a script starts in: eager, unless disabled."""
+    is_eager = eager_context.default_execution_mode == eager_context.EAGER_MODE
+    with (
+        tf.Graph().as_default(),
+        eager_context.eager_mode() if is_eager else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def argument_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The arguments that an Estimator would find in `function`."""
+    return function_utils.fn_args(function)
+
+
+def replica_id() -> int:
+    """Which replica is building its part of the graph. Unlike the public way, it adds no op."""
+    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    return int(context._replica_id or 0) if context else 0
+
+
+def plain_variable(initial_value: tf.Tensor, name: str) -> tf.Variable:
+    """A resource variable that is in no collection, and that no strategy or scope intercepts."""
+    return resource_variable_ops.ResourceVariable(
+        initial_value, trainable=False, collections=[], name=name, shape=initial_value.shape
+    )
+
+
+def partition_of(variable: tf.Variable) -> Any:
+    """The SaveSliceInfo of one part of a partitioned variable, else None."""
+    return getattr(variable, "_save_slice_info", None)
+
+
+def name_based_saver(saver: Any) -> tf.compat.v1.train.Saver:
+    """The built Saver that a Scaffold would make of `saver`, which may be None or a Checkpoint."""
+    if isinstance(saver, tf.train.Checkpoint | tf.compat.v1.train.Checkpoint):
+        saveables = graph_view.ObjectGraphView(saver).frozen_saveable_objects()
+        return tf.compat.v1.train.Saver(saveables, sharded=True)
+    saver = saver or tf.compat.v1.train.Saver(sharded=True, allow_empty=True)
+    saver.build()
+    return saver
+
+
+def saved_objects(saver: tf.compat.v1.train.Saver | None) -> dict[str, Any]:
+    """What a saver, or by default one of everything, stores under each key."""
+    listed = None if saver is None else saver._var_list
+    if listed is None:
+        listed = variables._all_saveable_objects()
+    if isinstance(listed, Mapping):
+        return dict(listed)
+    return saveable_object_util.op_list_to_dict(listed, convert_variable_to_tensor=False)
+
+
+def saver_of_subset(saver: tf.compat.v1.train.Saver, objects: Mapping[str, Any]) -> Any:
+    """A saver that restores `objects` as `saver` would."""
+    return tf.compat.v1.train.Saver(
+        dict(objects), saver._reshape, sharded=True, builder=saver._builder, allow_empty=True
+    )
+
+
+def record_checkpoint(saver: tf.compat.v1.train.Saver, prefix: str) -> list[str]:
+    """Gives `prefix` a slot in the saver's history. Returns the prefixes that lose theirs."""
+    before = saver.last_checkpoints
+    saver._RecordLastCheckpoint(prefix)
+    return [each for each in before if each not in saver.last_checkpoints]
+
+
+def apply_retention(saver: tf.compat.v1.train.Saver) -> None:
+    """Deletes a checkpoint that lost its slot, unless it is one to keep every so many hours."""
+    saver._MaybeDeleteOldCheckpoints()
+
+
+def saver_hook_settings(hook: tf.compat.v1.train.CheckpointSaverHook) -> tuple[str, Any, bool]:
+    """Its folder, its saver, and whether it writes a .meta file beside each checkpoint."""
+    return hook._checkpoint_dir, hook._get_saver(), hook._save_graph_def
+
+
+@dataclass(frozen=True)
+class MonitoredSetup:
+    """`hooks` is the session's own list. `saver` is the one that a restart restores with."""
+
+    hooks: list[Any]
+    saver: Any
+    is_chief: bool
+
+
+def calling_monitored_session() -> MonitoredSetup | None:
+    """The monitored session that is calling `after_create_session`, if one is.
+
+    A hook is handed only the raw session, and a scaffold's saver is in no collection.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name != "create_session":
+            continue
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, monitored_session._MonitoredSession._CoordinatedSessionCreator):
+            creator = caller._session_creator
+            is_chief = not isinstance(creator, monitored_session.WorkerSessionCreator)
+            if worker := distribute_coordinator_context.get_current_worker_context():
+                is_chief = is_chief and worker.should_checkpoint
+            saver = getattr(getattr(creator, "_scaffold", None), "saver", None)
+            return MonitoredSetup(caller._hooks, saver, is_chief)
+    return None
