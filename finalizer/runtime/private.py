@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -186,6 +187,7 @@ class MonitoredSetup:
     hooks: list[Any]
     saver: Any
     is_chief: bool
+    is_inference: bool
 
 
 def calling_monitored_session() -> MonitoredSetup | None:
@@ -204,5 +206,15 @@ def calling_monitored_session() -> MonitoredSetup | None:
             if worker := distribute_coordinator_context.get_current_worker_context():
                 is_chief = is_chief and worker.should_checkpoint
             saver = getattr(getattr(creator, "_scaffold", None), "saver", None)
-            return MonitoredSetup(caller._hooks, saver, is_chief)
+            return MonitoredSetup(caller._hooks, saver, is_chief, _is_inference(frame))
     return None
+
+
+def _is_inference(frame: FrameType | None) -> bool:
+    """Whether the nearest Estimator call is `evaluate` or `predict`: one may run inside `train`."""
+    while frame:
+        is_estimator = frame.f_globals.get("__name__", "").startswith("tensorflow_estimator.")
+        if is_estimator and frame.f_code.co_name in ("train", "evaluate", "predict"):
+            return frame.f_code.co_name != "train"
+        frame = frame.f_back
+    return False

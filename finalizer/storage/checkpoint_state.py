@@ -27,6 +27,10 @@ _FORMAT_VERSION = 1
 _STATE_FILE = "checkpoint"
 
 
+class MissingCheckpointError(InputError):
+    """There is no checkpoint at the path, or there is none any more."""
+
+
 @dataclass(frozen=True)
 class CachedKeys:
     """The keys that were computed from the weights beside them.
@@ -79,7 +83,7 @@ def resolve_checkpoint(path: PathLike) -> str:
         return given.removesuffix(".index")
     prefix = latest_checkpoint(given) if tf.io.gfile.isdir(given) else None
     if prefix is None:
-        raise InputError(
+        raise MissingCheckpointError(
             f"There is no checkpoint at {given}. Train the model first, or pass a model folder "
             "or a checkpoint prefix such as model_dir/model.ckpt-100."
         )

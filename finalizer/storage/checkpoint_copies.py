@@ -1,0 +1,106 @@
+"""Copies, joins and reads back whole checkpoints. No tensor passes through Python."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+
+import tensorflow as tf
+
+from finalizer.runtime.errors import InputError
+from finalizer.storage.checkpoint_state import MissingCheckpointError, checkpoint_files
+from finalizer.storage.checkpoints import CheckpointReader, plain_config
+from finalizer.storage.saved_model import error_text
+
+_BATCH_BYTES = 64 << 20
+_COPY_ATTEMPTS = 3
+
+
+def read_back(prefix: str) -> None:
+    """Reads every tensor, which checks it against its checksum. Raises InputError on a fault."""
+    reader = CheckpointReader(prefix)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+        reads = [_restore(reader, keys)[0].op for keys in _batches(reader, reader.dtypes)]
+        try:
+            for read in reads:
+                session.run(read)
+        except tf.errors.OpError as error:
+            raise InputError(
+                f"The checkpoint {prefix} does not read back: {error_text(error)} "
+                "Check the disk or store, and save it again."
+            ) from error
+
+
+def private_copy(prefix: str, folder: str) -> str:
+    """Copies a checkpoint into the new `folder`, where no saver can replace or delete it.
+
+    A resumed job rewrites the checkpoint that it restored, data and index one after the other,
+    so a copy can be torn. The checksums show that, and the copy is made again.
+    """
+    copy = os.path.join(folder, os.path.basename(prefix))
+    for _ in range(_COPY_ATTEMPTS):
+        tf.io.gfile.makedirs(folder)
+        try:
+            for path in checkpoint_files(prefix):
+                tf.io.gfile.copy(path, os.path.join(folder, os.path.basename(path)))
+            read_back(copy)
+            return copy
+        except (tf.errors.NotFoundError, InputError) as error:
+            failure = error
+            tf.io.gfile.rmtree(folder)
+    if not tf.io.gfile.exists(f"{prefix}.index"):
+        raise MissingCheckpointError(
+            f"{prefix} was deleted while it was read. Export again, or raise keep_checkpoint_max."
+        ) from failure
+    raise InputError(
+        f"The checkpoint {prefix} is truncated or damaged. Pass an older one as checkpoint_path."
+    ) from failure
+
+
+def overlay(base: str, top: str, destination: str) -> None:
+    """Makes `destination` of the tensors of `top` and all others of `base`. Consumes both.
+
+    Unless a key is in both, this only renames the data files.
+    """
+    reader, replaced = CheckpointReader(base), CheckpointReader(top).dtypes
+    kept = [key for key in reader.dtypes if key not in replaced]
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+        parts, steps = [base], []
+        if len(kept) < len(reader.dtypes):
+            parts = []
+            for keys in _batches(reader, kept):
+                parts.append(f"{base}-part-{len(parts)}")
+                save = tf.raw_ops.SaveV2(
+                    prefix=parts[-1],
+                    tensor_names=keys,
+                    shape_and_slices=[""] * len(keys),
+                    tensors=_restore(reader, keys),
+                )
+                steps.append(save)
+        merge = tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=[*parts, top], destination_prefix=destination, delete_old_dirs=False
+        )
+        for step in [*steps, merge]:
+            session.run(step)
+
+
+def _restore(reader: CheckpointReader, keys: Sequence[str]) -> list[tf.Tensor]:
+    return tf.raw_ops.RestoreV2(
+        prefix=reader.prefix,
+        tensor_names=keys,
+        shape_and_slices=[""] * len(keys),
+        dtypes=[reader.dtypes[key] for key in keys],
+    )
+
+
+def _batches(reader: CheckpointReader, keys: Collection[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for key in sorted(keys):
+        batch.append(key)
+        size += math.prod(reader.shapes[key]) * max(reader.dtypes[key].size, 1)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
