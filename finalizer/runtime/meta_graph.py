@@ -11,9 +11,9 @@ import tensorflow as tf
 from finalizer.runtime.private import meta_graph_pb2
 
 INIT_SIGNATURE = "__saved_model_init_op"
-_NOT_CALLABLE = (INIT_SIGNATURE, "__saved_model_train_op")
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
-_ASSETS_COLLECTION = "saved_model_assets"
+_TRAIN_SIGNATURE = "__saved_model_train_op"
+INIT_COLLECTION = "saved_model_main_op"
+ASSETS_COLLECTION = "saved_model_assets"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def signatures_of(meta_graph: Any) -> dict[str, Signature]:
     return {
         name: Signature(name, _ports(definition.inputs), _ports(definition.outputs), definition)
         for name, definition in sorted(meta_graph.signature_def.items())
-        if name not in _NOT_CALLABLE
+        if name not in (INIT_SIGNATURE, _TRAIN_SIGNATURE)
     }
 
 
@@ -84,7 +84,7 @@ def init_op_of(meta_graph: Any) -> str | None:
     """The name of the node that a loader runs after the restore, if any."""
     if INIT_SIGNATURE in meta_graph.signature_def:
         return node_name(meta_graph.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name)
-    for key in _INIT_COLLECTIONS:
+    for key in (INIT_COLLECTION, "legacy_init_op"):
         if key in meta_graph.collection_def and meta_graph.collection_def[key].node_list.value:
             return node_name(meta_graph.collection_def[key].node_list.value[0])
     return None
@@ -93,8 +93,8 @@ def init_op_of(meta_graph: Any) -> str | None:
 def assets_of(meta_graph: Any) -> dict[str, str]:
     """The file under `assets/` whose path a loader feeds, by tensor name."""
     assets = list(meta_graph.asset_file_def)
-    if not assets and _ASSETS_COLLECTION in meta_graph.collection_def:
-        packed = meta_graph.collection_def[_ASSETS_COLLECTION].any_list.value
+    if not assets and ASSETS_COLLECTION in meta_graph.collection_def:
+        packed = meta_graph.collection_def[ASSETS_COLLECTION].any_list.value
         assets = [meta_graph_pb2.AssetFileDef.FromString(item.value) for item in packed]
     return {asset.tensor_info.name: asset.filename for asset in assets}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from finalizer.runtime.errors import InputError
 from finalizer.runtime.session import Array, as_array
 
 _SHARD_BYTES = 64 << 20
+_LARGE_ELEMENTS = 4 << 20
 
 
 class CheckpointReader:
@@ -20,7 +22,7 @@ class CheckpointReader:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         try:
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+            reader = self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
             self.shapes = {
                 key: tuple(shape) for key, shape in reader.get_variable_to_shape_map().items()
@@ -30,7 +32,12 @@ class CheckpointReader:
 
     def read(self, key: str, shape_and_slice: str = "") -> Array:
         """One tensor, or the part of it that a saver's slice specification names."""
-        # A session hands over its buffer, where TensorFlow's own reader would copy it.
+        if not shape_and_slice and math.prod(self.shapes[key]) < _LARGE_ELEMENTS:
+            try:
+                return as_array(self._reader.get_tensor(key))
+            except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+                raise self._unreadable(error) from error
+        # Slower to start, but a session hands over its buffer where the reader would copy it.
         with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
             (value,) = tf.raw_ops.RestoreV2(
                 prefix=self.prefix,

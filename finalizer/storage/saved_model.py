@@ -25,6 +25,7 @@ Tags = str | Iterable[str] | None
 class SavedModel:
     folder: str
     meta_graph: Any
+    other_tag_sets: tuple[str, ...] = ()
 
     def load(self, config: Any = None) -> SessionModel:
         try:
@@ -55,7 +56,12 @@ def parse_tags(tags: Tags) -> frozenset[str]:
 def open_saved_model(path: PathLike, tags: Tags = None, *, check: bool = True) -> SavedModel:
     """Reads the graph. With `check`, also makes sure that its ops and files are all there."""
     folder = as_path(path)
-    model = SavedModel(folder, _select_meta_graph(folder, _read_proto(folder), parse_tags(tags)))
+    proto = _read_proto(folder)
+    meta_graph = _select_meta_graph(folder, proto, parse_tags(tags))
+    others = tuple(
+        text for text in map(_tags_text, proto.meta_graphs) if text != _tags_text(meta_graph)
+    )
+    model = SavedModel(folder, meta_graph, others)
     if check:
         _check_ops(model)
         _check_variables(model)
@@ -125,11 +131,15 @@ def _select_meta_graph(folder: str, proto: Any, tags: frozenset[str]) -> Any:
     for meta_graph in proto.meta_graphs:
         if frozenset(meta_graph.meta_info_def.tags) == tags:
             return meta_graph
-    present = [",".join(sorted(graph.meta_info_def.tags)) for graph in proto.meta_graphs]
+    present = list(map(_tags_text, proto.meta_graphs))
     raise InputError(
         f"{folder} has no graph tagged {','.join(sorted(tags))!r}. Its tag sets are: "
         f"{', '.join(map(repr, present))}. Choose one with --tags {present[0]!r} (or tags=)."
     )
+
+
+def _tags_text(meta_graph: Any) -> str:
+    return ",".join(sorted(meta_graph.meta_info_def.tags))
 
 
 def _check_ops(model: SavedModel) -> None:
@@ -178,6 +188,9 @@ def _stored_bytes(reader: CheckpointReader, key: str) -> int:
 
 
 def _check_assets(model: SavedModel) -> None:
+    nodes = all_nodes(model.meta_graph.graph_def)
+    if not any("File" in node.op and node.op != "ShardedFilename" for node in nodes):
+        return  # It lists assets but opens none, and servers load it without them.
     for filename in assets_of(model.meta_graph).values():
         if not tf.io.gfile.exists(path := os.path.join(model.folder, "assets", filename)):
             raise InputError(

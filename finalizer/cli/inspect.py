@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+import finalizer
+from finalizer.cli import common, rewriting
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="A SavedModel folder.")],
+    exact: rewriting.Exact = False,
+    force: rewriting.Force = None,
+    forbid: rewriting.Forbid = None,
+    max_growth: rewriting.MaxGrowth = None,
+    tags: common.Tags = None,
+    imports: common.Imports = None,
+    as_json: common.Json = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """Show what finalize would cache, and what it would not."""
+    with common.command(verbose=verbose, as_json=as_json, imports=imports):
+        report = finalizer.inspect(
+            model,
+            tags=tags,
+            exact=exact,
+            force=force or (),
+            forbid=forbid or (),
+            max_growth_bytes=rewriting.parse_size(max_growth),
+        )
+        if as_json:
+            typer.echo(report.to_json())
+        else:
+            rewriting.print_changes(report)

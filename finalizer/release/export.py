@@ -1,0 +1,79 @@
+"""The last steps of every exporter: rewrite a fresh export, check it, and publish it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from finalizer.release.finalize import FinalizeReport, build_and_check
+from finalizer.release.publish import publish_staged
+from finalizer.rewrite.cost import size_text
+from finalizer.rewrite.options import Names, Options, as_names
+from finalizer.runtime.progress import log
+from finalizer.storage.files import PathLike, as_path, staging_folder
+from finalizer.storage.saved_model import open_saved_model
+from finalizer.storage.versions import check_export_base
+
+REPORT_FILE = os.path.join("assets.extra", "finalizer_report.json")
+
+
+def finalize_and_publish(
+    source: PathLike,
+    export_base: PathLike,
+    *,
+    reference: PathLike | None = None,
+    declared: Iterable[str] = (),
+    inputs: Any = None,
+    server: str = "auto",
+    verify: bool = True,
+    keep: int | None = None,
+    exact: bool = False,
+    force: Names = (),
+    forbid: Names = (),
+    max_growth_bytes: int | None = None,
+    images: Iterable[str] | None = None,
+    tolerances: Mapping[str, float] | None = None,
+) -> str:
+    """Returns the version folder. The `declared` checkpoint keys stay variables."""
+    options = Options(exact, as_names(force), as_names(forbid), max_growth_bytes, tuple(declared))
+    settings = {
+        "inputs": inputs,
+        "server": server,
+        "images": as_names(images) or None,
+        "tolerances": tolerances,
+        "for_serving": True,
+    }
+    model, base = open_saved_model(source), as_path(export_base)
+    check_export_base(base, keep)
+    with staging_folder(base) as staging:
+        staged = os.path.join(staging, "model")
+        report, checked = build_and_check(
+            model, staged, options, settings if verify else None, as_path(reference or source)
+        )
+        _store_report(report, staged)
+        version = publish_staged(
+            staged, base, requests=checked.requests if checked else [], keep=keep
+        )
+    log.info(
+        "Exported %s: %d tensors declared, %d more cached, %d rewrites, %s. %s",
+        version,
+        len(report.declared),
+        len(report.cached),
+        len(report.rewrites),
+        size_text(report.destination_bytes or 0),
+        f"Checked on {', '.join(report.check.runtimes)}." if report.check else "Not checked.",
+    )
+    return version
+
+
+def _store_report(report: FinalizeReport, folder: str) -> None:
+    """An exporter returns only a path, so its report travels with the version."""
+    # The folders that it names are temporary ones.
+    checked = report.check and dataclasses.replace(report.check, model="", reference="")
+    report = dataclasses.replace(report, source="", destination="", check=checked)
+    path = os.path.join(folder, REPORT_FILE)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(report.to_json())

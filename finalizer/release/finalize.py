@@ -1,0 +1,170 @@
+"""Any SavedModel in, a finalized SavedModel out: rewrite, check, and only then make it visible."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from finalizer.release.verify import Check, check
+from finalizer.release.verify_report import VerifyReport
+from finalizer.rewrite.options import Names, Options, as_names
+from finalizer.rewrite.pipeline import rewrite
+from finalizer.rewrite.report import Changes
+from finalizer.runtime.errors import CheckError, InputError, MismatchError
+from finalizer.runtime.progress import log
+from finalizer.runtime.reports import Report
+from finalizer.storage import files
+from finalizer.storage.files import PathLike
+from finalizer.storage.saved_model import SavedModel, Tags, open_saved_model
+from finalizer.storage.versions import contains
+
+
+@dataclass(frozen=True)
+class FinalizeReport(Changes, Report):
+    """A dry run has no `destination` or `destination_bytes`. Without a check, `check` is None."""
+
+    source: str
+    source_bytes: int
+    destination: str | None
+    destination_bytes: int | None
+    check: VerifyReport | None
+    notes: list[str]
+
+
+def inspect(
+    model: PathLike,
+    *,
+    tags: Tags = None,
+    exact: bool = False,
+    force: Names = (),
+    forbid: Names = (),
+    max_growth_bytes: int | None = None,
+) -> FinalizeReport:
+    """What `finalize` would do, with the same options. Writes nothing."""
+    options = Options(exact, as_names(force), as_names(forbid), max_growth_bytes)
+    source = open_saved_model(model, tags)
+    return _report(source, rewrite(source, options), None, None, [])
+
+
+def finalize(
+    source: PathLike,
+    destination: PathLike,
+    inputs: Any = None,
+    *,
+    server: str = "auto",
+    verify: bool = True,
+    tags: Tags = None,
+    exact: bool = False,
+    force: Names = (),
+    forbid: Names = (),
+    max_growth_bytes: int | None = None,
+    images: Iterable[str] | None = None,
+    tolerances: Mapping[str, float] | None = None,
+    measure_latency: bool = False,
+) -> FinalizeReport:
+    """Writes a copy of the SavedModel `source` whose weights-only tensors are computed already.
+
+    `destination` must be new. It appears whole, after its answers matched the source's.
+    `exact` turns off the passes that change rounding. `force` and `forbid` take tensor names or
+    patterns. `max_growth_bytes` replaces the size budget. The rest are as for `verify`.
+    """
+    options = Options(exact, as_names(force), as_names(forbid), max_growth_bytes)
+    model, target = open_saved_model(source, tags), files.as_path(destination)
+    if contains(model.folder, target):
+        raise InputError(
+            f"{target} lies inside the source {model.folder}, which is never changed. "
+            "Choose a destination outside it."
+        )
+    if tf.io.gfile.exists(target) or os.path.lexists(target):
+        raise _taken(target)
+    settings = {
+        "inputs": inputs,
+        "server": server,
+        "images": as_names(images) or None,
+        "tolerances": tolerances,
+        "measure_latency": measure_latency,
+        "model_label": target,
+    }
+    parent = os.path.dirname(os.path.abspath(target)) if files.is_local(target) else target
+    with files.staging_folder(parent) as staging:
+        staged = os.path.join(staging, "model")
+        report, _ = build_and_check(model, staged, options, settings if verify else None)
+        try:
+            files.move_into_place(staged, target)
+        except FileExistsError:
+            raise _taken(target) from None
+    return dataclasses.replace(report, destination=target)
+
+
+def build_and_check(
+    source: SavedModel,
+    folder: str,
+    options: Options,
+    settings: Mapping[str, Any] | None,
+    reference: str | None = None,
+) -> tuple[FinalizeReport, Check | None]:
+    """Rewrites into `folder`, and checks it with these `settings`, unless there are none."""
+    if settings and ":" in settings["server"]:
+        raise InputError(
+            f"The running server {settings['server']} cannot hold a model that is not published "
+            "yet. Check on auto, container, binary or embedded, and use `verify` afterwards."
+        )
+    notes: list[str] = []
+    tags = list(source.meta_graph.meta_info_def.tags)
+    while True:
+        log.info("Rewriting the graph%s", " with the exact passes only" if notes else "")
+        changes = rewrite(source, options, folder)
+        if settings is None:
+            notes.append("Not checked: the check was turned off.")
+            return _report(source, changes, folder, None, notes), None
+        try:
+            checked = check(folder, reference or source.folder, tags=tags, **settings)
+            return _report(source, changes, folder, checked.report, notes), checked
+        except CheckError as error:
+            if not isinstance(error, MismatchError) or options.exact:
+                if isinstance(error.report, VerifyReport):
+                    error.report = _report(source, changes, None, error.report, notes)
+                raise
+            notes.append(
+                "The check failed with the passes that change rounding, so only the exact ones "
+                f"ran. What failed: {error}"
+            )
+            log.warning("%s", notes[-1])
+        tf.io.gfile.rmtree(folder)
+        options = dataclasses.replace(options, exact=True)
+
+
+def _taken(destination: str) -> InputError:
+    return InputError(
+        f"{destination} exists already, and nothing is ever overwritten. Choose a new folder."
+    )
+
+
+def _report(
+    source: SavedModel,
+    changes: Changes,
+    folder: str | None,
+    checked: VerifyReport | None,
+    notes: list[str],
+) -> FinalizeReport:
+    if not (changes.cached or changes.rewrites or changes.declared):
+        notes = [*notes, "Nothing to cache: no request does work that could be done ahead."]
+        if changes.declined:
+            notes[-1] = "Nothing to cache, other than what was declined."
+    if source.other_tag_sets:
+        others = "; ".join(source.other_tag_sets)
+        notes = [*notes, f"The source's other graphs are left out: {others}."]
+    return FinalizeReport(
+        **{field.name: getattr(changes, field.name) for field in dataclasses.fields(changes)},
+        source=source.folder,
+        source_bytes=files.folder_bytes(source.folder),
+        destination=folder,
+        destination_bytes=files.folder_bytes(folder) if folder else None,
+        check=checked,
+        notes=notes,
+    )

@@ -1,0 +1,116 @@
+"""Puts a plan into words and numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from finalizer.rewrite import ops
+from finalizer.rewrite.fixed import SMALL_BYTES, constant_bytes
+from finalizer.rewrite.graph import Node
+from finalizer.rewrite.plan import Plan, still_needed, work_saved
+from finalizer.rewrite.report import CachedTensor, Changes, Declined
+from finalizer.rewrite.workspace import CACHE, Workspace
+from finalizer.runtime import effects
+from finalizer.storage.checkpoints import CheckpointReader
+
+_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def explain(workspace: Workspace, plan: Plan, checkpoint: CheckpointReader | None) -> Changes:
+    model, graph = workspace.model, workspace.graph
+    cached, remaining = _cached_tensors(workspace, plan), still_needed(workspace, plan)
+    stored = model.variables | model.restored
+    kept = {stored[name].key for name in remaining & stored.keys()} | {_OBJECT_GRAPH_KEY}
+    kept.update(workspace.options.declared)
+    names = {each.key: model.variable_name(name) for name, each in model.variables.items()}
+    dropped, bytes_dropped = [], 0
+    for key in sorted(checkpoint.shapes.keys() - kept) if checkpoint else []:
+        assert checkpoint is not None
+        dropped.append(names.get(key, key))
+        if checkpoint.dtypes[key] not in (tf.string, tf.variant):
+            bytes_dropped += math.prod(checkpoint.shapes[key]) * checkpoint.dtypes[key].size
+    constants = [constant_bytes(graph[name]) for name in graph.nodes.keys() - remaining]
+    return Changes(
+        exact=workspace.options.exact,
+        cached=cached,
+        declared=list(workspace.options.declared),
+        rewrites=list(dict.fromkeys(workspace.applied)),
+        declined=list(dict.fromkeys([*_left_live(workspace, plan), *workspace.declined])),
+        dropped=dropped,
+        bytes_added=sum(tensor.bytes for tensor in cached),
+        bytes_dropped=bytes_dropped + sum(size for size in constants if size > SMALL_BYTES),
+        budget_bytes=workspace.budget,
+    )
+
+
+def _cached_tensors(workspace: Workspace, plan: Plan) -> list[CachedTensor]:
+    model, graph = workspace.model, workspace.graph
+    sources: dict[str, frozenset[str]] = {}
+    for node in graph.order():
+        if node.name in model.variables:
+            sources[node.name] = frozenset({model.variable_name(node.name)})
+        elif node.name in workspace.fixed:
+            parts = [sources[tensor.node] for tensor in node.inputs if sources[tensor.node]]
+            sources[node.name] = parts[0] if len(parts) == 1 else frozenset().union(*parts)
+    return [
+        CachedTensor(
+            name=graph[tensor].label + (f":{tensor.output}" if tensor.output else ""),
+            dtype=graph.dtype(tensor).name,
+            shape=plan.shapes.full(tensor) or (),
+            bytes=plan.shapes.bytes(tensor),
+            variables=sorted(sources[tensor.node]),
+            ops_saved=work.ops,
+            flops_saved=work.flops,
+            bytes_read_saved=work.bytes_read,
+        )
+        for tensor, work in work_saved(workspace, plan).items()
+    ]
+
+
+def _left_live(workspace: Workspace, plan: Plan) -> Iterator[Declined]:
+    """Where caching stops though no input is involved. What follows from there is not listed."""
+    model, served = workspace.model, workspace.model.served()
+    for node in workspace.graph.order():
+        if node.name not in served:
+            continue
+        reason = plan.left_live.get(node.name)
+        if node.name not in workspace.fixed:
+            reason = _why_not_fixed(workspace, node)
+        if reason:
+            is_variable = node.name in model.variables
+            yield Declined(
+                CACHE, model.variable_name(node.name) if is_variable else node.label, reason
+            )
+    for (rule, origin), reason in workspace.vetoes.items():
+        yield Declined(rule, origin[1], reason)
+
+
+def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
+    graph = workspace.graph
+    if node.name in workspace.resources.reasons:
+        return workspace.resources.reasons[node.name]
+    if ops.is_compiled(node.proto, graph.functions):
+        return "XLA compiles it, so it passes through untouched"
+    if not all(map(workspace.is_fixed, node.inputs)):
+        return None
+    if node.origin in workspace.selection.forbidden:
+        return "it is forbidden"
+    if node.op in ops.PLACEHOLDERS or node.name in graph.fed:
+        is_plain_input = node.op in ops.PLACEHOLDERS and node.name in graph.fed
+        return "a caller may feed it" if node.inputs and not is_plain_input else None
+    kinds = {node.op} | {each.op for f in graph.functions_used([node]) for each in f.node_def}
+    if any(map(effects.is_random, kinds)):
+        return "it is random"
+    if kinds & effects.FILE_READS:
+        return "it reads a file"
+    if kinds & effects.PYTHON_OPS:
+        return "it runs Python code"
+    if not ops.is_stock(node.op) and node.op not in graph.functions:
+        return f"{node.op} is a custom op, which may have effects of its own"
+    if node.inputs and graph.dtypes(node) and not ops.only_computes(graph, node):
+        is_plumbing = node.op in ops.TF1_CONTROL_FLOW or node.op in ops.BRANCHES
+        return None if is_plumbing else f"{node.op} may do more than compute a value"
+    return None

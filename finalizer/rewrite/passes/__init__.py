@@ -1,0 +1,1 @@
+"""One pass a file. `finalizer.rewrite.pipeline` lists them in order."""

@@ -1,0 +1,48 @@
+"""What a rewrite did, what it left alone, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CachedTensor:
+    """The savings are estimates from shapes. Work that two tensors share counts for the first."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    variables: list[str]
+    ops_saved: int
+    flops_saved: int
+    bytes_read_saved: int
+
+
+@dataclass(frozen=True)
+class Applied:
+    rule: str
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Declined:
+    rule: str
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Changes:
+    """`dropped` are the source's checkpoint entries that the result does not hold."""
+
+    exact: bool
+    cached: list[CachedTensor]
+    declared: list[str]
+    rewrites: list[Applied]
+    declined: list[Declined]
+    dropped: list[str]
+    bytes_added: int
+    bytes_dropped: int
+    budget_bytes: int
