@@ -1,0 +1,74 @@
+"""`finalizer publish`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from finalizer.cli.common import (
+    Images,
+    Imports,
+    Inputs,
+    Json,
+    NoVerify,
+    Server,
+    Tags,
+    Verbose,
+    command,
+)
+from finalizer.cli.verify import (
+    Batching,
+    Reference,
+    Tolerance,
+    parse_tolerances,
+    print_verify_report,
+    printing_failures,
+)
+
+
+def publish(
+    model: Annotated[str, typer.Argument(help="The SavedModel to publish. It is not changed.")],
+    export_base: Annotated[str, typer.Argument(help="The folder that holds the versions.")],
+    reference: Reference = None,
+    inputs: Inputs = None,
+    server: Server = "auto",
+    images: Images = None,
+    tolerance: Tolerance = None,
+    batching: Batching = False,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="Then delete all but the newest N versions.")
+    ] = None,
+    no_warmup: Annotated[bool, typer.Option("--no-warmup", help="Write no warmup file.")] = False,
+    no_verify: NoVerify = False,
+    tags: Tags = None,
+    imports: Imports = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Verify a model, add warmup requests, and make it the next version."""
+    with command(verbose=verbose, as_json=as_json, imports=imports), printing_failures(as_json):
+        from finalizer.release.publish import publish_and_report
+
+        report = publish_and_report(
+            model,
+            export_base,
+            reference=reference,
+            inputs=inputs,
+            server=server,
+            verify=not no_verify,
+            keep=keep,
+            tags=tags,
+            images=images,
+            tolerances=parse_tolerances(tolerance),
+            batching=batching,
+            warmup=not no_warmup,
+        )
+        if as_json:
+            typer.echo(report.to_json())
+            return
+        if report.check:
+            print_verify_report(report.check)
+        if report.warmup == "written" and inputs:
+            typer.echo(f"The warmup file holds requests from {inputs}. --no-warmup leaves it out.")
+        typer.echo(f"Published {report.version}{'' if report.check else ' without a check'}")

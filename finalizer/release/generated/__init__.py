@@ -1,0 +1,1 @@
+"""Seeded requests, made from what a graph does with its inputs."""

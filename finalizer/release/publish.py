@@ -1,0 +1,151 @@
+"""Checks a model, adds warmup requests, and makes it the next version."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from finalizer.release.tolerances import Tolerances
+from finalizer.release.verify import check
+from finalizer.release.verify_report import VerifyReport
+from finalizer.runtime.errors import InputError
+from finalizer.runtime.reports import Report
+from finalizer.serving.warmup import WARMUP_FILE, write_warmup
+from finalizer.storage.files import PathLike, as_path, copy_folder, staging_folder
+from finalizer.storage.saved_model import Tags, error_text, open_saved_model
+from finalizer.storage.versions import (
+    add_version,
+    check_export_base,
+    contains,
+    remove_old_versions,
+)
+
+Requests = Iterable[tuple[str, Mapping[str, Any]]]
+
+
+@dataclass
+class PublishReport(Report):
+    """`warmup` is "written", "the model's own" or "none". `check` is None if it was turned off."""
+
+    version: str
+    warmup: str
+    check: VerifyReport | None
+
+
+def publish(
+    model: PathLike,
+    export_base: PathLike,
+    *,
+    reference: PathLike | None = None,
+    inputs: Any = None,
+    server: str = "auto",
+    verify: bool = True,
+    keep: int | None = None,
+    tags: Tags = None,
+    images: Iterable[str] | None = None,
+    tolerances: Tolerances = None,
+    batching: bool = False,
+    warmup: bool = True,
+) -> str:
+    """Verifies a copy of `model`, adds warmup, and makes the next version. Returns its folder."""
+    return publish_and_report(
+        model,
+        export_base,
+        reference=reference,
+        inputs=inputs,
+        server=server,
+        verify=verify,
+        keep=keep,
+        tags=tags,
+        images=images,
+        tolerances=tolerances,
+        batching=batching,
+        warmup=warmup,
+    ).version
+
+
+def publish_and_report(
+    model: PathLike,
+    export_base: PathLike,
+    *,
+    reference: PathLike | None,
+    inputs: Any,
+    verify: bool,
+    keep: int | None,
+    tags: Tags,
+    warmup: bool,
+    **check_options: Any,
+) -> PublishReport:
+    source, base = open_saved_model(model, tags).folder, as_path(export_base)
+    if contains(source, base):
+        raise InputError(f"{base} lies inside the model {source}. Publish to another folder.")
+    check_export_base(base, keep)
+    if not verify and (reference is not None or inputs is not None):
+        raise InputError("A reference and inputs are for the check. Drop them, or --no-verify.")
+    originals = (source,) if reference is None else (source, as_path(reference))
+    if contains(source, originals[-1]) and contains(originals[-1], source):
+        reference = None
+    with _writing_to(base), staging_folder(base) as staging:
+        # The copy is what gets checked: the source may change, or be half written.
+        copy_folder(source, staged := os.path.join(staging, "model"))
+        report, requests = None, []
+        if verify:
+            checked = check(
+                staged,
+                reference,
+                inputs,
+                tags=tags,
+                for_serving=True,
+                model_label=source,
+                **check_options,
+            )
+            report, requests = checked.report, checked.requests if warmup else []
+        added = _add_warmup(staged, requests, replace=inputs is not None)
+        return PublishReport(_make_version(staged, base, keep, originals), added, report)
+
+
+def publish_staged(
+    staged_folder: PathLike,
+    export_base: PathLike,
+    *,
+    requests: Requests,
+    keep: int | None = None,
+    replace_warmup: bool = False,
+) -> str:
+    """Publishes an already checked folder that was made inside `staging_folder(export_base)`."""
+    staged, base = as_path(staged_folder), as_path(export_base)
+    check_export_base(base, keep)
+    with _writing_to(base):
+        _add_warmup(staged, requests, replace=replace_warmup)
+        return _make_version(staged, base, keep, ())
+
+
+def _add_warmup(staged: str, requests: Requests, *, replace: bool) -> str:
+    """A model's own warmup file is worth more than generated requests."""
+    has_own = os.path.exists(os.path.join(staged, WARMUP_FILE))
+    if (replace or not has_own) and write_warmup(staged, requests):
+        return "written"
+    return "the model's own" if has_own else "none"
+
+
+def _make_version(staged: str, base: str, keep: int | None, originals: tuple[str, ...]) -> str:
+    version = add_version(staged, base)
+    if keep is not None:
+        remove_old_versions(base, keep, spare=(version, *originals))
+    return version
+
+
+@contextlib.contextmanager
+def _writing_to(base: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, tf.errors.OpError) as error:
+        raise InputError(
+            f"Nothing was published in {base}: {error_text(error)}. "
+            "Check the free space and the permissions."
+        ) from error
