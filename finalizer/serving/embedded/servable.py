@@ -110,9 +110,10 @@ class Servable:
 
     def classify(self, request: Any, timeout: float | None = None) -> Any:
         signature = self._example_signature(request.model_spec, CLASSIFY)
-        keys = list(signature.outputs)
-        if not keys or not set(keys) <= {"classes", "scores"}:
-            raise invalid(f"Classify needs the outputs classes, scores or both, not {keys}.")
+        keys = [key for key in ("classes", "scores") if key in signature.outputs]
+        if not keys or len(signature.outputs) > 2:
+            present = list(signature.outputs)
+            raise invalid(f"Classify needs the outputs classes, scores or both, not {present}.")
         examples = _serialized_examples(request.input)
         outputs = self._run(signature, {"inputs": examples}, keys, timeout)
         for key, value in outputs.items():
@@ -215,6 +216,9 @@ class Servable:
             return self.session.run(signature.name, inputs, outputs, timeout=timeout)
         except tf.errors.OpError as error:
             raise RequestError(error_text(error), code=_CODE_NAMES[error.error_code]) from None
+        except UnicodeDecodeError as error:
+            # An op's message quoted a bad input's bytes. Python could not read it, or its code.
+            raise invalid(error.object.decode(errors="backslashreplace")) from None
 
 
 def _serialized_examples(given: Any) -> Array:

@@ -1,0 +1,113 @@
+"""`finalizer predict`: sends the requests in a file to a running server."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finalizer.cli.common import Inputs, Json, Verbose, command
+from finalizer.runtime.errors import InputError
+from finalizer.runtime.progress import track
+
+if TYPE_CHECKING:
+    from finalizer.runtime.meta_graph import Signature
+    from finalizer.runtime.session import Arrays
+    from finalizer.serving.client import Prediction
+
+
+def predict(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The gRPC port.")],
+    model_name: Annotated[str, typer.Argument(help="The model's name on that server.")],
+    inputs: Inputs = None,
+    signature: Annotated[
+        str | None, typer.Option(help="[default: serving_default, or the only one]")
+    ] = None,
+    version: Annotated[
+        int | None, typer.Option("--version", "--model-version", help="[default: the newest]")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="A version's label.")] = None,
+    output: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Fetch only this output. Repeatable.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds for each request.")] = 30.0,
+    wait: Annotated[float, typer.Option(help="Seconds to wait for the model to load.")] = 0.0,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS. The next four imply it.")] = False,
+    root_certificates: Annotated[
+        str | None, typer.Option(metavar="PEM", help="Trust these, not the public roots.")
+    ] = None,
+    private_key: Annotated[str | None, typer.Option(metavar="PEM", help="The client's.")] = None,
+    certificate_chain: Annotated[
+        str | None, typer.Option(metavar="PEM", help="The client's.")
+    ] = None,
+    server_name: Annotated[
+        str | None, typer.Option(help="The name in the server's certificate, if not HOST.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Send the requests in a file to a running server, and print its answers."""
+    with command(verbose=verbose, as_json=as_json):
+        from finalizer.serving.client import Client
+        from finalizer.serving.predict_report import Answer, PredictReport
+
+        with Client(
+            address,
+            model_name,
+            version=version,
+            label=label,
+            timeout=timeout,
+            tls=tls,
+            root_certificates=root_certificates,
+            private_key=private_key,
+            certificate_chain=certificate_chain,
+            server_name=server_name,
+        ) as client:
+            if wait:
+                client.wait_until_ready(wait)
+            name, requests = _requests(inputs, client.signatures(), signature)
+            predictions = [
+                client.predict(request, name, outputs=output)
+                for request in track(requests, "Predicting")
+            ]
+        if as_json:
+            typer.echo(PredictReport(model_name, name, list(map(Answer.of, predictions))).to_json())
+        else:
+            for number, prediction in enumerate(predictions, 1):
+                typer.echo(f"Request {number}: {model_name}, version {prediction.version}, {name}")
+                _print_outputs(prediction)
+
+
+def _requests(
+    path: str | None, signatures: dict[str, Signature], name: str | None
+) -> tuple[str, list[Arrays]]:
+    """One signature only: sending a request to all that it fits could change the model's state."""
+    from finalizer.release.input_files import read_inputs
+
+    if name is None:
+        name = next(iter(signatures)) if len(signatures) == 1 else "serving_default"
+    choose = f"Choose one of the model's signatures with --signature: {', '.join(signatures)}."
+    if name not in signatures:
+        raise InputError(f"There is no signature {name!r}. {choose}")
+    if path is None:
+        if set(keys := signatures[name].inputs) - set(signatures[name].definition.defaults):
+            raise InputError(f"{name!r} takes {', '.join(keys)}. Give values with --inputs FILE.")
+        return name, [{}]
+    try:
+        requests = read_inputs(path, {name: signatures[name]}).get(name)
+    except InputError as error:
+        if len(signatures) > 1 and "signature" in str(error):
+            raise InputError(f"{error}\nThese requests go to {name!r}. {choose}") from error
+        raise
+    if not requests:
+        raise InputError(f"{path} holds no request.")
+    return name, requests
+
+
+def _print_outputs(prediction: Prediction) -> None:
+    import numpy as np
+
+    for key, value in prediction.items():
+        dtype = "string" if value.dtype == object else value.dtype
+        typer.echo(f"  {key}: {dtype} {list(value.shape)}")
+        typer.echo("    " + np.array2string(value, max_line_width=100, prefix="    "))

@@ -1,0 +1,48 @@
+"""A server's answers, in a form that JSON can hold."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finalizer.runtime.reports import Report
+from finalizer.runtime.session import Array
+from finalizer.serving.client import Prediction
+
+
+@dataclass(frozen=True)
+class Answer:
+    version: int
+    outputs: dict[str, Any]
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> Answer:
+        return cls(prediction.version, {key: _listed(value) for key, value in prediction.items()})
+
+
+@dataclass(frozen=True)
+class PredictReport(Report):
+    model_name: str
+    signature: str
+    answers: list[Answer]
+
+
+def _listed(array: Array) -> Any:
+    """Strings as in TF Serving's REST API, and a complex number as [real, imaginary]."""
+    if array.dtype == object:
+        return np.array([_text(item) for item in array.flat], object).reshape(array.shape).tolist()
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], axis=-1).tolist()
+    if array.dtype.names:  # Quantized integers.
+        return array.astype(np.int64).tolist()
+    return (array if array.dtype.kind in "biu" else array.astype(np.float64)).tolist()
+
+
+def _text(item: bytes) -> str | dict[str, str]:
+    try:
+        return item.decode()
+    except UnicodeDecodeError:
+        return {"b64": base64.b64encode(item).decode()}
