@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import tensorflow as tf
 
@@ -57,9 +57,11 @@ def is_static_table(op: tf.Operation) -> bool:
     return op.type.startswith("HashTable")
 
 
-def variables_written_by_call(op: tf.Operation) -> list[tf.Operation]:
-    """The variables that `op` hands to a function, loop or branch which may change them."""
-    handles = {i: each.op for i, each in enumerate(op.inputs) if each.op.type == "VarHandleOp"}
+def variables_written_by_call(
+    op: tf.Operation, among: Container[tf.Operation]
+) -> list[tf.Operation]:
+    """The variables in `among` that `op` hands to a function which may change them."""
+    handles = {i: each.op for i, each in enumerate(op.inputs) if each.op in among}
     if not handles or not any(map(effects.writes_state, list(_kinds_run_by(op))[1:])):
         return []
     read_only = op.node_def.attr["_read_only_resource_inputs"].list.i

@@ -121,9 +121,8 @@ def _refuse_written_weights(spec: Any, registry: Registry) -> None:
     outputs = _ops_of([spec.predictions, spec.loss, spec.eval_metric_ops, exported, on_load])
     assigns = {each.assign for each in registry.declarations}
     ops = [op for op in ancestors(outputs) if op not in assigns]
-    written = {
-        each for op in ops for each in (written_variable(op), *variables_written_by_call(op))
-    }
+    written, reads = set(map(written_variable, ops)), registry.reads
+    written.update(each for op in ops for each in variables_written_by_call(op, reads))
     for each in registry.declarations:
         if changed := sorted(op.name for op in each.reads & written):
             raise InputError(

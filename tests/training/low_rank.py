@@ -117,7 +117,10 @@ def train_in_session(folder, matrix=precomputed, steps=7, setup=None, **options)
 
 def stored(path):
     """Every tensor of a checkpoint, or of a folder's latest."""
-    reader = tf.train.load_checkpoint(str(path))
+    return read_all(tf.train.load_checkpoint(str(path)))
+
+
+def read_all(reader):
     return {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
 
 
@@ -136,7 +139,7 @@ def assert_fresh(path, step=None):
 
 
 def exported_variables(version):
-    return stored(f"{version}/variables/variables")
+    return read_all(v1.train.NewCheckpointReader(f"{version}/variables/variables"))
 
 
 def answer(version, x=X):

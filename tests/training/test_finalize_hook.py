@@ -237,6 +237,26 @@ def test_a_later_variable_may_not_take_a_declared_name(tmp_path):
         train_in_session(tmp_path, lambda: precomputed() + owned("C"))
 
 
+def test_a_checkpoint_is_copied_and_read_back_in_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("finalizer.storage.checkpoint_copies._BATCH_BYTES", 100)
+    for step in (7, 14):
+        train_in_session(tmp_path, lambda: assigned(**KINDS["partitioned"]))
+        assert_fresh(tmp_path, step)
+    assert len(list(tmp_path.glob("final-*-14.data-*"))) > 2
+
+
+def test_it_sees_the_weights_that_an_update_hook_leaves(tmp_path):
+    def model():
+        scale = v1.get_variable("scale", initializer=1.0, trainable=False)
+        return precompute("C", lambda: undeclared() * scale)
+
+    update = finalizer.UpdateHook("scale", lambda context: context.value * 2, every_steps=2)
+    train_in_session(tmp_path, model, steps=4, hooks=[FinalizeHook(tmp_path), update])
+    values = stored(tmp_path)
+    assert values["scale"] > 1
+    assert_close(values["C"], values["A"] @ values["B"] * values["scale"])
+
+
 def test_the_position_of_the_input_is_kept(tmp_path):
     def model():
         iterator = v1.data.make_one_shot_iterator(tf.data.Dataset.range(100))
