@@ -47,6 +47,13 @@ class Plan:
     def name(self) -> str:
         return self.signature.name
 
+    @property
+    def unservable(self) -> str:
+        """Why no server can run this signature, if none can."""
+        if self.ops & PYTHON_OPS:
+            return "A server cannot run Python."
+        return "" if self.signature.is_dense else "Predict cannot carry sparse or ragged tensors."
+
 
 def batch_size(request: Arrays) -> int | None:
     """The first dimension that all inputs share, if they do."""

@@ -146,6 +146,6 @@ def _writing_to(base: str) -> Iterator[None]:
         yield
     except (OSError, tf.errors.OpError) as error:
         raise InputError(
-            f"Nothing was published in {base}: {error_text(error)}. "
+            f"Nothing was published in {base}: {error_text(error).rstrip('.')}. "
             "Check the free space and the permissions."
         ) from error

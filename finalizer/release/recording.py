@@ -180,14 +180,14 @@ def _record_stateful(reference: SavedModel, plans: Mapping[str, Plan]) -> list[C
 def _interleaved(plans: list[Plan]) -> list[Call]:
     """Every reader; each writer, with the readers after it; and each writer once more.
 
-    Writers that Predict cannot carry come last, so a server can replay all that goes before.
+    Writers that no server can run come last, so a server can replay all that goes before.
     """
     calls = {plan.name: _calls_of(plan) for plan in plans}
     readers = [plan.name for plan in plans if not plan.writes_state]
     sequence = [call for name in readers for call in calls[name]]
     rereads = [calls[name][0] for name in readers]
-    for is_dense in (True, False):
-        writers = [p.name for p in plans if p.writes_state and p.signature.is_dense == is_dense]
+    for is_unservable in (False, True):
+        writers = [p.name for p in plans if p.writes_state and bool(p.unservable) == is_unservable]
         for name in writers:
             sequence += calls[name] + calls[name][:1] * (_MIN_WRITES - len(calls[name])) + rereads
         sequence += [calls[name][0] for name in reversed(writers)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 
@@ -20,7 +21,6 @@ from finalizer.serving.servers import Server
 from finalizer.storage.saved_model import SavedModel, Tags, error_text
 
 IN_A_SESSION = "a session"
-_NOT_DENSE = "Predict cannot carry sparse or ragged tensors"
 
 
 def replay_on(
@@ -34,40 +34,51 @@ def replay_on(
     timed: bool,
 ) -> list[SignatureReport]:
     plans, calls = recording.plans, recording.calls
-    dense = {name for name, plan in plans.items() if plan.signature.is_dense}
+    servable = {name for name, plan in plans.items() if not plan.unservable}
     times: dict[str, float | None] = {}
     with server.serve(model.folder, tags, xla=xla) as client:
         if has_session := server.session is not None:
             outcomes = [
-                _send(client, call) if call.signature in dense else _run(server.session, call)
+                _send(client, call) if call.signature in servable else _run(server.session, call)
                 for call in track(calls, "Checking the served model")
             ]
             times = _latencies(server.session, recording) if timed else {}
         else:
             # Past a write that cannot be sent, the server's state is not the reference's.
-            unsendable = {name for name in plans.keys() - dense if plans[name].writes_state}
+            unsendable = {name for name in plans.keys() - servable if plans[name].writes_state}
             in_step = itertools.takewhile(lambda call: call.signature not in unsendable, calls)
-            sendable = [call for call in in_step if call.signature in dense]
+            sendable = [call for call in in_step if call.signature in servable]
             outcomes = [
                 _send(client, call) for call in track(sendable, "Checking the served model")
             ]
-    if not has_session and (timed or any(call.signature not in dense for call in calls)):
+    if not has_session and (timed or any(call.signature not in servable for call in calls)):
         with fresh_session(model) as session:
             needed = [
-                c for c in calls if c.signature not in dense or plans[c.signature].writes_state
+                c for c in calls if c.signature not in servable or plans[c.signature].writes_state
             ]
             in_session = [_run(session, call) for call in needed]
-            outcomes += [each for each in in_session if each.call.signature not in dense]
+            outcomes += [each for each in in_session if each.call.signature not in servable]
             times = _latencies(session, recording) if timed else {}
     reports = []
     for name, plan in plans.items():
-        runtime = server.description if name in dense else IN_A_SESSION
+        runtime = server.description if name in servable else IN_A_SESSION
         reports.append(report := judge(plan, _of(name, outcomes), runtime, tolerances))
         report.model_ms = times.get(plan.twin_of or name)
-        if name not in dense:
+        if name not in servable:
             report.methods = []
-            report.notes.append(f"Compared in a session, not on a server: {_NOT_DENSE}.")
+            report.notes.append(f"Compared in a session, not on a server. {plan.unservable}")
     return reports
+
+
+def replay_in_session(
+    model: SavedModel, recording: Recording, tolerances: Mapping[str, float]
+) -> list[SignatureReport]:
+    with fresh_session(model) as session:
+        outcomes = [_run(session, call) for call in recording.calls]
+    return [
+        dataclasses.replace(judge(plan, _of(name, outcomes), IN_A_SESSION, tolerances), methods=[])
+        for name, plan in recording.plans.items()
+    ]
 
 
 def replay_on_running(
@@ -78,8 +89,8 @@ def replay_on_running(
     for name, plan in recording.plans.items():
         if plan.writes_state:
             skipped[name] = "It writes state, so it is not sent to a running server."
-        elif not plan.signature.is_dense:
-            skipped[name] = f"{_NOT_DENSE}."
+        elif plan.unservable:
+            skipped[name] = plan.unservable
     calls = [call for call in recording.calls if call.signature not in skipped]
     outcomes = [_send(client, call) for call in track(calls, "Checking the served model")]
     reports = []

@@ -11,7 +11,7 @@ from typing import Any
 from finalizer.release.input_files import read_inputs
 from finalizer.release.probing import batch_size
 from finalizer.release.recording import Recording, record
-from finalizer.release.replay import replay_on, replay_on_running
+from finalizer.release.replay import IN_A_SESSION, replay_in_session, replay_on, replay_on_running
 from finalizer.release.server_limits import graph_flags, plan_flags
 from finalizer.release.signature_differences import signature_differences
 from finalizer.release.tolerances import Tolerances, checked_tolerances
@@ -112,13 +112,16 @@ def check(
         recording = record(source, served.meta_graph, given, measure_latency=measure_latency)
         report.flags = _flags(served, recording, batching)
         xla = any(flag.kind == "xla" for flag in report.flags)
+        if any(flag.signature is None for flag in report.flags):  # No server would load it.
+            report.signatures, servers = replay_in_session(served, recording, chosen), []
+            report.runtimes = [IN_A_SESSION]
         for each in servers:
             with _failing_with(report):
                 report.signatures += replay_on(
                     each, served, recording, chosen, tags=tags, xla=xla, timed=measure_latency
                 )
             report.runtimes.append(each.description)
-        report.on_tf_serving = all(each.is_tf_serving for each in servers)
+        report.on_tf_serving = bool(servers) and all(each.is_tf_serving for each in servers)
     _conclude(report, for_serving)
     return Check(report, list(_warmup_requests(recording, report)))
 
@@ -219,7 +222,7 @@ def _conclude(report: VerifyReport, for_serving: bool) -> None:
 def _warmup_requests(recording: Recording, report: VerifyReport) -> Iterator[tuple[str, Arrays]]:
     """Small ones, since a warmup request larger than the server's max_batch_size fails the load."""
     for name, plan in recording.plans.items():
-        if plan.writes_state or not plan.signature.is_dense or name in report.not_verified:
+        if plan.writes_state or plan.unservable or name in report.not_verified:
             continue
         sent = {
             id(c.inputs): c.inputs for c in recording.calls if c.signature == name and c.expected

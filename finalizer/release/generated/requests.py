@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -213,7 +214,7 @@ class RequestSource:
             batches += [*sizes, 1]
         if has_open_rank or has_composites or any(None in shape[1:] for shape in known):
             fills += [64, *sizes, 224, 1, 16000]
-        choices = [
+        choices: list[list[Any]] = [
             batches,
             fills,
             [None, 2, 0, 3, 4] if has_open_rank else [None],
@@ -224,7 +225,7 @@ class RequestSource:
         tried = set()
         # Fewest departures from the first guess first.
         for chosen in sorted(positions, key=lambda each: (np.count_nonzero(each), sum(each))):
-            layout = Layout(*(choice[i] for choice, i in zip(choices, chosen, strict=True)))  # type: ignore[index]
+            layout = Layout(*(choice[i] for choice, i in zip(choices, chosen, strict=True)))
             maker = RequestMaker(self, signature, layout, KINDS[0])
             sized = tuple(maker._shape(key, layout.batch) for key in signature.inputs)
             identity = (sized, has_composites and layout)

@@ -137,6 +137,12 @@ def _float_converter(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
         is_finite = not isinstance(item, Decimal) or item.is_finite()
         if isinstance(item, complex) or (is_finite and abs(item) > np.finfo(float).max.item()):
             raise ValueError(f"{dtype} cannot hold")
+        # A whole number may be an id, so unlike a fraction it is never rounded.
+        is_whole = isinstance(item, int) or item.as_tuple().exponent == 0
+        if is_whole and abs(item) > 256:
+            with np.errstate(all="ignore"):
+                if np.array(float(item)).astype(dtype).astype(complex).real.item() != item:
+                    raise ValueError(f"{dtype} cannot hold")
         return float(item)
 
     return convert

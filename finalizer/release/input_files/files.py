@@ -157,5 +157,6 @@ def _text(path: str, content: bytes) -> str:
             f"{path}, line {line}: the text is not {encoding.upper()}. Save it as UTF-8. {_FORMATS}"
         ) from None
     if "\0" in text:
-        raise InputError(f"{path} is not text, and of no known format. {_FORMATS}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: a NUL byte, which text does not hold. {_FORMATS}")
     return text.lstrip("\ufeff").rstrip("\x1a")

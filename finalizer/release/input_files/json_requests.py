@@ -33,7 +33,8 @@ def json_requests(path: str, text: str) -> list[RawRequest]:
             return [_request(path, document)]
         if isinstance(document, list) and document and all(map(_is_request, document)):
             return [_request(f"{path}, request {n}", each) for n, each in enumerate(document, 1)]
-        if path.lower().endswith((".jsonl", ".ndjson")):
+        is_rows = isinstance(document, list) and any(isinstance(row, dict) for row in document)
+        if path.lower().endswith((".jsonl", ".ndjson")) and not is_rows:
             return [_rows(path, [document], None, [f"line {documents[0][0]}"])]
         return [_rows(path, document) if isinstance(document, list) else RawRequest(path, document)]
     if not documents:

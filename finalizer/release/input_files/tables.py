@@ -92,7 +92,7 @@ def _rows(path: str, text: str, delimiter: str, *, strict: bool, first: int = 1)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                yield line, [cell.strip(" ") for cell in cells]
             line = first + reader.line_num
     except csv.Error as error:
         if strict:
