@@ -18,7 +18,12 @@ _USAGE = "MODEL_DIR [--from CHECKPOINT --map SOURCE=TARGET ...]..."
 
 
 def graft(
-    arguments: Annotated[list[str], typer.Argument(metavar=_USAGE)],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL_DIR", help="The model folder, then each --from with its --map options."
+        ),
+    ],
     settings: Annotated[
         list[str] | None,
         typer.Option(
