@@ -44,6 +44,7 @@ __all__ = [
     "error_codes_pb2",
     "example_pb2",
     "feature_pb2",
+    "freeze",
     "function_pb2",
     "meta_graph_pb2",
     "name_based_saver",
@@ -111,6 +112,13 @@ def top_level_mode() -> Iterator[None]:
         eager_context.eager_mode() if is_eager else contextlib.nullcontext(),
     ):
         yield
+
+
+def freeze(concrete_function: Any) -> Any:
+    """The function with its variables turned into constants, for benchmarks to compare with."""
+    from tensorflow.python.framework import convert_to_constants
+
+    return convert_to_constants.convert_variables_to_constants_v2(concrete_function)
 
 
 def argument_names(function: Callable[..., Any]) -> tuple[str, ...]:

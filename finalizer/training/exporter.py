@@ -103,7 +103,7 @@ def export_estimator(
             keep=exports_to_keep,
             **options,
         )
-    log.info("Exported %s to %s.", prefix, version)
+    log.info("%s was made from the checkpoint %s.", version, prefix)
     return version
 
 
