@@ -73,7 +73,7 @@ def _flops(node: Node, shapes: Shapes) -> int:
     if node.op in ("Conv2D", "Conv3D"):
         return 2 * produced * shapes.elements(node.inputs[1]) // dimension(node.inputs[1], -1)
     if node.op == "Einsum":
-        sizes = {}
+        sizes: dict[str, int] = {}
         terms = node.attr("equation").partition("->")[0].split(",")
         for term, tensor in zip(terms, node.inputs, strict=True):
             labels = reversed(term.rpartition(".")[2])
@@ -82,7 +82,7 @@ def _flops(node: Node, shapes: Shapes) -> int:
     if node.op == "SparseTensorDenseMatMul":
         return 2 * shapes.elements(node.inputs[1]) * dimension(node.tensor, -1)
     if node.op in _FACTORISATIONS or node.op.endswith("Solve"):
-        largest = max(shapes.elements(tensor) for tensor in node.inputs[-1:] + [node.tensor])
+        largest = max(shapes.elements(tensor) for tensor in (node.inputs[-1], node.tensor))
         return largest * dimension(node.inputs[0], -1)
     return max(produced, *(shapes.elements(tensor) for tensor in node.inputs), 0)
 

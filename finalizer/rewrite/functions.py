@@ -78,8 +78,8 @@ class Body:
         texts |= _texts_of_outputs(inner, functions)
         for node in inner:
             node.write_to(function.node_def.add(), [texts[tensor] for tensor in node.inputs])
-        for position, result in enumerate(self.results):
-            key = f"output_{position}"
+        for result in self.results:
+            key = self.graph.fresh_name("output")
             function.signature.output_arg.add(name=key, type=result.attr("T").as_datatype_enum)
             function.ret[key] = texts[result.tensor]
         if self.done.controls:

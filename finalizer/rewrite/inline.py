@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import tensorflow as tf
+
 from finalizer.rewrite import attributes, ops
 from finalizer.rewrite.functions import Body, is_plain
 from finalizer.rewrite.graph import Graph, Node, Tensor
@@ -40,7 +42,7 @@ def _expand(graph: Graph, call: Node, body: Body, results: dict[Tensor, Tensor])
     """Turns `call` into a node that waits for the body's side effects. Returns the body's copy."""
     copies = {name: graph.copy(node, []) for name, node in body.graph.nodes.items()}
     entry = graph.add("NoOp", [], "entry")
-    entry.controls = call.controls
+    entry.controls = call.controls + _implied_order(graph, call, body)
     for name, copy in copies.items():
         node = body.graph[name]
         copy.inputs = [Tensor(copies[each.node].name, each.output) for each in node.inputs]
@@ -65,6 +67,15 @@ def _expand(graph: Graph, call: Node, body: Body, results: dict[Tensor, Tensor])
         graph.replace(call, "NoOp", [])
         results |= {Tensor(call.name, index): node.tensor for index, node in enumerate(outputs)}
     return list(copies.values())
+
+
+def _implied_order(graph: Graph, call: Node, body: Body) -> list[str]:
+    """TF1 code has no automatic control edges. It relies on a call waiting for all its inputs."""
+    is_in_function = bool(call.origin[0])
+    if is_in_function or all(each.attr("dtype") != tf.resource for each in body.arguments):
+        return []
+    sources = [graph[tensor] for tensor in call.inputs if tensor.node not in graph.fed]
+    return [node.name for node in sources if node.inputs and node.op not in ops.PLACEHOLDERS]
 
 
 def _has_effect(graph: Graph, node: Node) -> bool:

@@ -114,7 +114,8 @@ def _anchor_signatures(model: Model, other_roots: list[str]) -> None:
 
 def _put_outputs_behind_identities(graph: Graph, fetched: set[Tensor]) -> None:
     """Signatures then keep their tensor names, whatever becomes of the ops that made them."""
-    tensors, controls, fronts = {}, {}, []
+    tensors: dict[Tensor, Tensor] = {}
+    controls, fronts = {}, []
     for name in sorted({tensor.node for tensor in fetched}):
         front = graph[name]
         moved = graph.copy(front, front.inputs, f"{name}/value")

@@ -35,7 +35,17 @@ _IMPURE_THOUGH_STATELESS = (
     | PLACEHOLDERS
     | {"Abort", "Batch", "Unbatch", "UnbatchGrad", "FakeParam", "DeviceIndex", "Fact"}
 )
-_IMPURE_WORDS = ("Debug", "Xla", "TPU", "Dataset", "Collective", "Nccl", "Replica", "Session")
+_IMPURE_WORDS = (
+    "Debug",
+    "Xla",
+    "TPU",
+    "Dataset",
+    "Collective",
+    "Nccl",
+    "Replica",
+    "Session",
+    "Inplace",
+)
 _COMPILED_ATTRS = ("_XlaMustCompile", "_XlaCompile")
 _COMPILED_SCOPE_ATTRS = ("_xla_compile_id", "_tpu_replicate")
 

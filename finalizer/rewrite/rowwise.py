@@ -15,7 +15,7 @@ _ELEMENTWISE = frozenset(
     {"Abs", "Cast", "Ceil", "Cos", "Elu", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Identity"}
     | {"LeakyRelu", "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Relu6", "Rsqrt", "Selu"}
     | {"Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Square", "Tanh", "Round"}
-    | {"Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "DivNoNan", "Maximum", "Minimum", "Pow"}
+    | {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "Maximum", "Minimum", "Pow"}
     | {"SquaredDifference", "SelectV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
 )
 _REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "Prod", "EuclideanNorm"})
@@ -31,6 +31,8 @@ def why_not_row_wise(
     ranks = {shapes.rank(tensor) for tensor in node.inputs if tensor in rows}
     if len(ranks) != 1 or (rank := ranks.pop()) is None:
         return ""
+    if node.op == "AddN":  # It does not broadcast.
+        return None if all(tensor in rows for tensor in node.inputs) else ""
     if node.op in _ELEMENTWISE:
         operands = [shapes.full(tensor) for tensor in node.inputs if tensor not in rows]
         for shape in operands:

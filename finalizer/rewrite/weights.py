@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from finalizer.rewrite import ops
 from finalizer.rewrite.fixed import SMALL_BYTES
 from finalizer.rewrite.graph import Node, Tensor
 from finalizer.rewrite.model import Stored
@@ -24,6 +25,10 @@ class Weights:
 
     def __init__(self, workspace: Workspace, source: CheckpointReader | None) -> None:
         self._workspace, self._graph, self._source = workspace, workspace.graph, source
+        self._taken = set(source.dtypes if source else ())
+        self._taken |= {
+            ops.resource_key(n)[2] for n in self._graph.nodes.values() if n.op in ops.VARIABLES
+        }
         self._computed: dict[str, Array] = {}
         self.stored: dict[str, Stored] = {}
 
@@ -47,10 +52,11 @@ class Weights:
 
     def _hold(self, tensor: Tensor, value: Array) -> Tensor:
         graph = self._graph
-        dtype, name = graph.dtype(tensor), f"cached/{graph[tensor].label}"
+        dtype, wanted = graph.dtype(tensor), f"cached/{graph[tensor].label}"
         if self._suits_a_constant(value):
-            return graph.constant(value, dtype, name)
-        name = graph.fresh_name(name)
+            return graph.constant(value, dtype, wanted)
+        while (name := graph.fresh_name(wanted)) in self._taken:
+            pass  # A model that was finalized before has such names already.
         attrs = {"dtype": dtype, "shape": value.shape, "shared_name": name}
         handle = graph.add("VarHandleOp", [], f"{name}/handle", **attrs)
         self._computed[handle.name] = value
@@ -110,7 +116,7 @@ class Weights:
             kind = (stored.dtype, stored.shape)
             may_repeat = kinds[kind] > 1 and not stored.part and stored.dtype != tf.string
             if may_repeat and self._is_interchangeable(name):
-                digest = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+                digest = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
                 twin = first_with.setdefault((graph[name].op, kind, digest.digest()), name)
                 if twin != name and self._is_only_read(name) and self._is_only_read(twin):
                     duplicates[Tensor(name)] = Tensor(twin)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -33,6 +34,7 @@ class Workspace:
         self.graph: Graph = self.model.graph
         self.selection = Selection.resolve(self.model, self.options)
         self.resources = classify_resources(self.model)
+        self.vetoes |= dict.fromkeys(_changed_in_place(self.graph), "an op changes it in place")
         self.weight_bytes = self.bytes_of_weights(self.model.served())
         self.budget = self.options.budget(self.weight_bytes)
         self.fixed = self._find_fixed()
@@ -124,3 +126,13 @@ class Workspace:
         self.applied.append(Applied(rule, node.label, detail))
         for tensor in weights:
             self.graph[tensor].owed_to |= {(rule, node.origin)}
+
+
+def _changed_in_place(graph: Graph) -> Iterator[tuple[str, Origin]]:
+    """InplaceAdd and its like write into their input's memory, which must then be a fresh one."""
+    for node in graph.nodes.values():
+        if node.op.startswith("Inplace"):
+            node = graph[node.inputs[0]]
+            while node.op in ops.VIEWS or node.op == "ReadVariableOp":
+                node = graph[node.inputs[0]]
+            yield CACHE, node.origin

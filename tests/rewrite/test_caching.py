@@ -87,6 +87,17 @@ def test_work_in_nested_functions_and_in_two_signatures_is_stored_once(rewritten
     assert (outcome.products, outcome.count("Tanh")) == (1, 0)
 
 
+def test_a_second_finalize_does_not_reuse_a_name(rewritten):
+    def serve(m, x):
+        small = tf.function(lambda: tf.matmul(m.a, m.b, name="c"), autograph=False)
+        return {"y": x @ small(), "z": x[:, :1, None] + tf.matmul(m.u, m.v, name="c")}
+
+    once = rewritten(
+        {**BIG, "u": weights(99, 2), "v": weights(2, 99)}, serve, X, max_growth_bytes=0
+    )
+    assert len(Outcome(once.folder, X).stored) == 2
+
+
 def test_equal_weights_are_stored_once(rewritten):
     variables = {"a": BIG["a"], "same": BIG["a"].copy(), "other": weights(40, 50, seed=1)}
     outcome = rewritten(variables, lambda m, x: (x @ m.a) * (x @ m.same) * (x @ m.other), X)

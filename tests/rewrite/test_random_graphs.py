@@ -146,6 +146,13 @@ def export(path, program, other, style):
         v1.enable_control_flow_v2()
 
 
+# (signature, n, last id). The last two may fail, and what a failed request wrote is not defined.
+CALLS = [
+    *(("serving_default", 2, 3), ("other", 0, 1), ("serving_default", 0, 0), ("other", 1, 2)),
+    *(("serving_default", 3, 0), ("other", 1, SIZE)),
+]
+
+
 def answer(model, signature, request):
     try:
         return model.run(signature, request)
@@ -166,11 +173,7 @@ def test_the_finalized_model_equals_its_source(program, other, style, exact):
         source = export(Path(scratch) / "source", program, other, style)
         outcome = Outcome(source, None, compare=False, exact=exact)
         draws = []
-        # The last two may fail, and what a failed request has written is not defined.
-        for call, (signature, n, last_id) in enumerate(
-            [("serving_default", 2, 3), ("other", 0, 1), ("serving_default", 0, 0), ("other", 1, 2)]
-            + [("serving_default", 3, 0), ("other", 1, SIZE)]
-        ):
+        for call, (signature, n, last_id) in enumerate(CALLS):
             request = {
                 "x": weights(SIZE, SIZE, seed=call, dtype="float64"),
                 "ids": np.array([2, 0, 2, last_id], "int32"),

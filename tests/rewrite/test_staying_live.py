@@ -246,3 +246,37 @@ def test_an_xla_call_passes_through_untouched(rewritten):
 )
 def test_ops_that_only_look_pure(op):
     assert not ops.is_pure(op)
+
+
+@pytest.mark.parametrize("target", [lambda m: m.big @ m.big, lambda m: m.big.value()])
+def test_a_tensor_that_an_op_changes_in_place(rewritten, target):
+    def serve(m, x):
+        return tf.raw_ops.InplaceAdd(x=target(m), i=[0], v=x) + 0.5 * tf.reduce_sum(m.big)
+
+    outcome = rewritten({"big": weights(40, 40)}, serve, {"x": weights(1, 40)}, compare=False)
+    assert "changes it in place" in outcome.reasons()
+    assert "matmul" not in [tensor.name for tensor in outcome.changes.cached]
+
+
+def test_a_function_called_from_tf1_waits_for_all_its_inputs(rewritten_graph):
+    def build():
+        x, a = v1.placeholder(tf.float32, [None, 4]), tf.Variable(AB["a"], name="a")
+        slow = tf.reduce_sum(tf.linalg.inv(weights(300, 300) + x[0, 0]))
+        with tf.control_dependencies([slow]):
+            written = tf.sin(a.assign_add(tf.ones([4, 6])))
+        return {"x": x}, {"y": function(lambda _: a * 2)(written)}
+
+    outcome = rewritten_graph(build, X, compare=False)
+    answer = outcome.model.run("serving_default", X)["y"]
+    np.testing.assert_allclose(answer, (AB["a"] + 1) * 2, rtol=1e-6)
+
+
+def test_work_behind_a_tf1_assertion_is_cached(rewritten_graph, tf1_control_flow):
+    def build():
+        x, m = v1.placeholder(tf.float32, [None, 4]), tf.Module()
+        m.a, m.b = (tf.Variable(value, name=name) for name, value in AB.items())
+        return {"x": x}, {"y": guard_only_the_weights_side(m, x)}
+
+    outcome = rewritten_graph(build, X)
+    assert outcome.products == 0
+    assert "too large" in outcome.assert_same_error({"x": X["x"] + 200})

@@ -54,17 +54,18 @@ def run(workspace: Workspace) -> bool:
         operands = [each for each in sources if each is not None]
         if node.op in ops.GATES:
             inside |= _through_gate(graph, node, operands[0])
-        elif node.op != "NoOp" and ops.only_computes(graph, node) and may_hoist(workspace, node):
-            if results := _through_op(graph, node, operands):
-                inside |= results
-                hoisted.add(node.name)
+            continue
+        is_movable = ops.only_computes(graph, node) and may_hoist(workspace, node)
+        if is_movable and (results := _through_op(graph, node, operands)):
+            inside |= results
+            hoisted.add(node.name)
 
     border = {
         tensor: inside[tensor]
         for node in list(graph.nodes.values())
         if node.name not in hoisted
         for tensor in node.inputs
-        if tensor.node in hoisted and inside[tensor].is_work and inside[tensor].gates
+        if tensor.node in hoisted and inside[tensor].is_work
     }
     for tensor in border:
         workspace.applied.append(

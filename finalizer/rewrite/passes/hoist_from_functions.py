@@ -49,9 +49,9 @@ def _hoist_into(
     changed = False
     for holder in holders:
         functions = [graph.functions[name] for name in _function_names(holder)]
-        if depth < _MAX_NESTING and all(map(is_plain, functions)):
-            if any(tensor.node in weighty for tensor in holder.inputs):
-                changed |= _Holder(workspace, graph, holder, depth).hoist(fixed, weighty)
+        takes_weights = any(tensor.node in weighty for tensor in holder.inputs)
+        if takes_weights and depth < _MAX_NESTING and all(map(is_plain, functions)):
+            changed |= _Holder(workspace, graph, holder, depth).hoist(fixed, weighty)
     return changed
 
 
@@ -187,8 +187,9 @@ def _border(
     """The fixed tensors that live nodes read, where there is work on weights behind them."""
     working: set[str] = set()
     for node in graph.order():
-        if node.name in weighty and node.name not in given and not is_stored(node):
-            if node.op not in ops.VIEWS or node.inputs[0].node in working:
-                working.add(node.name)
+        if node.name not in weighty or node.name in given or is_stored(node):
+            continue
+        if node.op not in ops.VIEWS or node.inputs[0].node in working:
+            working.add(node.name)
     read = (t for node in graph.nodes.values() if node.name not in fixed for t in node.inputs)
     return list(dict.fromkeys(tensor for tensor in read if tensor.node in working))

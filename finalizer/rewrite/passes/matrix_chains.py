@@ -175,7 +175,8 @@ class _Merger:
         product = first.again(graph, first.x, form.kernel)
         result = product.tensor
         if form.bias:
-            result = self._builder(node).op("BiasAdd", [result, form.bias])
+            add = "AddV2" if first.node.op == "Einsum" else "BiasAdd"  # It may give a mere vector.
+            result = self._builder(node).op(add, [result, form.bias])
         detail = f"{len(form.weights)} products became one of {first.rows}x{form.columns}"
         self._workspace.record(RULE, node, detail, [form.kernel, *filter(None, [form.bias])])
         take_over(graph, node, result, form.nodes)

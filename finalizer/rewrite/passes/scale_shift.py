@@ -147,7 +147,7 @@ def _why_not_per_channel(workspace: Workspace, chain: _Chain, step: Node, last: 
             return f"the statistics of {step.label} are used too"
     for operand in (tensor for tensor in step.inputs if tensor != last.tensor):
         shape = _aligned_shape(workspace, step, operand, rank)
-        if shape is None or len(shape) > (rank or 2):
+        if shape is None or len(shape) > (rank or 1):
             return f"the shape of {step.label} is not known, or adds axes"
         sizes = {axis - len(shape): size for axis, size in enumerate(shape) if size != 1}
         if not sizes.items() <= chain.channels.items():

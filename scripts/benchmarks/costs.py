@@ -1,0 +1,197 @@
+"""What finalizer itself costs: time to finalize, memory, training steps, encoding, start-up."""
+
+import functools
+import itertools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import finalizer
+from finalizer.serving import codec
+from finalizer.storage.checkpoints import write_checkpoint
+from finalizer.storage.files import folder_bytes
+from finalizer.storage.saved_model import open_saved_model
+
+from .exports import export
+from .latency import SIGNATURE, load_and_run
+from .timing import interleaved
+from .workloads import Served, normal, with_real_statistics
+
+v1 = tf.compat.v1
+Rows = list[tuple[str, str]]
+
+
+def _finalizing(source: Path) -> functools.partial:
+    numbers = itertools.count()
+
+    def run() -> None:
+        destination = source.with_name(f"{source.name}-{next(numbers)}")
+        finalizer.finalize(source, destination, server="embedded")
+        tf.io.gfile.rmtree(str(destination))
+
+    return functools.partial(run)
+
+
+def finalize_time(scratch: Path) -> Rows:
+    rows, image = [], normal(1, 224, 224, 3, scale=1)
+    for build in (keras.applications.MobileNet, keras.applications.ResNet50):
+        folder = scratch / build.__name__
+        export(with_real_statistics(build(weights=None)), image, folder)
+        (key,) = open_saved_model(folder).meta_graph.signature_def[SIGNATURE].inputs
+
+        def in_python(folder: Path = folder, key: str = key) -> None:
+            loaded = tf.saved_model.load(str(folder))
+            loaded.signatures[SIGNATURE](**{key: tf.constant(image)})
+
+        calls = {
+            "session": functools.partial(load_and_run, folder, {key: image}),
+            "python": in_python,
+            "finalize": _finalizing(folder),
+        }
+        times = interleaved(calls, 0, warm=False)
+        rows.append(
+            (
+                f"`finalize` with its check, {build.__name__}",
+                f"{times['finalize']:.1f} s: {times['finalize'] / times['session']:.1f}x a session "
+                f"load and one request, {times['finalize'] / times['python']:.1f}x the same with "
+                "`tf.saved_model.load`",
+            )
+        )
+    return rows
+
+
+def _stack(layers: int, width: int) -> Served:
+    def serve(m: Served, x: tf.Tensor) -> tf.Tensor:
+        for index in range(layers):
+            kernel = tf.math.l2_normalize(getattr(m, f"w{index}"), axis=0)
+            x = tf.tanh((x @ kernel) * 1.1 + 0.01)
+        return x
+
+    return Served(serve, **{f"w{index}": normal(width, width) for index in range(layers)})
+
+
+def scaling(scratch: Path) -> Rows:
+    rows = []
+    for what, sizes in {"graph": [(100, 40), (1000, 40)], "weights": [(8, 800), (8, 2530)]}.items():
+        calls = {}
+        for label, (layers, width) in zip(("small", "large"), sizes, strict=True):
+            export(_stack(layers, width), normal(1, width), scratch / f"{what}-{label}")
+            calls[label] = _finalizing(scratch / f"{what}-{label}")
+        times = interleaved(calls, 0, warm=False)
+        ratio = times["large"] / times["small"]
+        rows.append((f"`finalize` with 10x the {what}", f"{ratio:.1f}x the time"))
+    return rows
+
+
+def _peak_bytes(statement: str) -> int:
+    """The most memory that a new process holds while it imports TensorFlow and runs this."""
+    report = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    code = f"import finalizer, tensorflow\n{statement}\n{report}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return 1024 * int(done.stdout.split()[-1])
+
+
+def memory(scratch: Path) -> Rows:
+    rows, table = [], normal(2_250_000, 256, scale=1)
+    forms = {
+        "before": lambda m, x: tf.gather(tf.math.l2_normalize(m.table, axis=1), x),
+        "after": lambda m, x: tf.math.l2_normalize(tf.gather(m.table, x), axis=-1),
+    }
+    for when, serve in forms.items():
+        source, destination = str(scratch / "table"), str(scratch / "finalized")
+        export(Served(serve, table=table), np.zeros(1, "int32"), Path(source))
+        call = f"finalizer.finalize({source!r}, {destination!r}, server='embedded')"
+        peak = _peak_bytes(f"assert {call}.cached")
+        rows.append(
+            (
+                f"Peak memory, {table.nbytes / 1e9:.1f} GB table normalised {when} the look-up",
+                f"{peak / folder_bytes(source):.2f}x the weights, check and TensorFlow included",
+            )
+        )
+        for folder in (source, destination):
+            tf.io.gfile.rmtree(folder)
+
+    tensor, model_dir = table[:100_000], scratch / "model"
+    model_dir.mkdir()
+    tensors = [(f"layer{index}/w", tf.float32, tensor) for index in range(20)]
+    write_checkpoint(str(model_dir / "model.ckpt-0"), tensors)
+    v1.train.update_checkpoint_state(str(model_dir), str(model_dir / "model.ckpt-0"))
+    mapping = {str(model_dir / "model.ckpt-0"): {"layer0": "layer1"}}
+    extra = _peak_bytes(f"finalizer.graft({str(model_dir)!r}, {mapping!r})") - _peak_bytes("")
+    measured = f"{extra / tensor.nbytes:.1f}x the largest tensor, above TensorFlow's own"
+    return [*rows, ("Peak memory, `graft` into 20 tensors of 102 MB", measured)]
+
+
+def training_steps(scratch: Path) -> Rows:
+    def session_with(name: str) -> functools.partial:
+        with tf.Graph().as_default():
+            a, b = (v1.get_variable(each, (256, 256)) for each in "AB")
+            rate = v1.get_variable("rate", initializer=0.001, trainable=False)
+            c = finalizer.precompute("C", lambda: a @ b) if name == "FinalizeHook" else a @ b
+            loss = tf.reduce_mean(tf.square(tf.constant(normal(32, 256)) @ c))
+            optimizer = v1.train.GradientDescentOptimizer(rate)
+            step = optimizer.minimize(loss, v1.train.get_or_create_global_step())
+            hooks = {
+                "FinalizeHook": [finalizer.FinalizeHook(scratch / name)],
+                "UpdateHook": [finalizer.UpdateHook("rate", lambda _: None, every_steps=10**9)],
+            }
+            session = v1.train.MonitoredTrainingSession(
+                checkpoint_dir=str(scratch / name), hooks=hooks.get(name, [])
+            )
+        return functools.partial(session.run, step)
+
+    # Two sessions of one graph differ by about as much as is measured here, so each has several.
+    names = ("none", "control", "FinalizeHook", "UpdateHook")
+    runs = [interleaved({name: session_with(name) for name in names}, 4) for _ in range(9)]
+    labels = {"control": "no hook (the noise)", "UpdateHook": "an `UpdateHook` that is not due"}
+    return [
+        (
+            f"A {1000 * runs[0]['none']:.1f} ms training step with {labels.get(name, f'`{name}`')}",
+            f"{np.median([run[name] / run['none'] for run in runs]):.3f}x",
+        )
+        for name in names[1:]
+    ]
+
+
+def encoding(_: Path) -> Rows:
+    ratios = {}
+    for dtype in (
+        *(tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bool),
+        *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
+    ):
+        array = np.abs(normal((4 << 20) // dtype.size, scale=20)).astype(dtype.as_numpy_dtype)
+        calls = {
+            "ours": lambda array=array: codec.decode(codec.encode(array)),
+            "stock": lambda array=array: tf.make_ndarray(tf.make_tensor_proto(array)),
+        }
+        times = interleaved(calls, 0.5)
+        ratios[dtype.name] = times["ours"] / times["stock"]
+    worst, best = max(ratios, key=ratios.get), min(ratios, key=ratios.get)
+    return [
+        (
+            "`Client` encoding and decoding 4 MB, against `make_tensor_proto` and `make_ndarray`",
+            f"{ratios[best]:.3f}x ({best}) to {ratios[worst]:.2f}x ({worst}) the time",
+        )
+    ]
+
+
+def start_up(_: Path) -> Rows:
+    command = [str(Path(sys.executable).with_name("finalizer")), "--help"]
+    run = functools.partial(subprocess.run, command, check=True, capture_output=True)
+    return [("`finalizer --help`", f"{interleaved({'help': run}, 2)['help']:.2f} s")]
+
+
+_PARTS = (finalize_time, scaling, memory, training_steps, encoding, start_up)
+COSTS = {part.__name__.replace("_", "-"): part for part in _PARTS}
+
+
+def measure(name: str) -> Rows:
+    with tempfile.TemporaryDirectory() as scratch:
+        return COSTS[name](Path(scratch))

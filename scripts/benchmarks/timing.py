@@ -1,0 +1,35 @@
+"""Interleaved timing, so that drift in the machine's speed hits every variant alike."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_BURST_SECONDS = 0.02
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def interleaved(
+    calls: Mapping[str, Callable[[], object]], seconds: float, *, warm: bool = True
+) -> dict[str, float]:
+    """The median seconds of each call, from short bursts in shuffled rounds.
+
+    With `warm`, each burst drops its first call, which pays for what the last variant evicted.
+    """
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order, shuffler, end = list(calls), random.Random(0), time.perf_counter() + seconds
+    while time.perf_counter() < end or min(map(len, times.values())) < 5:
+        shuffler.shuffle(order)
+        for name in order:
+            if warm:
+                calls[name]()
+            burst = [seconds_of(calls[name])]
+            while sum(burst) < _BURST_SECONDS:
+                burst.append(seconds_of(calls[name]))
+            times[name].append(statistics.median(burst))
+    return {name: statistics.median(values) for name, values in times.items()}
