@@ -190,7 +190,7 @@ def _read_typed(proto: Any, layout: _Layout) -> Array:
     if not field:
         return np.empty(0, layout.dtype)
     if hasattr(field, "__array__"):  # Recent protobuf hands over its own buffer.
-        items = np.array(field).astype(layout.item, copy=False)
+        items = np.array(field, layout.item)
     else:
         packed = wire.find_packed_field(proto.SerializeToString(), _field_number(layout))
         if layout.item.kind in "iu":

@@ -204,7 +204,7 @@ class Servable:
         return signature
 
     def _run(
-        self, signature: Signature, inputs: Arrays, outputs: list[str], timeout: float | None
+        self, signature: Signature, inputs: Arrays, outputs: Sequence[str], timeout: float | None
     ) -> Arrays:
         dense_inputs = set(signature.inputs) == set(signature.definition.inputs)
         if not dense_inputs or not set(outputs) <= set(signature.outputs):
