@@ -97,6 +97,10 @@ def run_unchecked(
         if metadata is not None:
             metadata.ParseFromString(pywrap_tf_session.TF_GetBuffer(metadata_buffer))
         return values
+    except UnicodeDecodeError as error:
+        # An op's message quoted a bad input's bytes. Python could not read it, or its code.
+        message = error.object.decode(errors="backslashreplace")
+        raise tf.errors.InvalidArgumentError(None, None, message) from None
     finally:
         for buffer in (options_buffer, metadata_buffer):
             if buffer is not None:

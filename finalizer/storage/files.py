@@ -38,9 +38,10 @@ def list_files(folder: str) -> list[str]:
         entries = tf.io.gfile.listdir(os.path.join(folder, parent).rstrip("/"))
         for entry in {entry.strip("/").partition("/")[0] for entry in entries} - {""}:
             relative = os.path.join(parent, entry)
-            if tf.io.gfile.isdir(os.path.join(folder, relative)):
+            path = os.path.join(folder, relative)
+            if tf.io.gfile.isdir(path):
                 pending.append(relative)
-            else:
+            elif is_local(path) or tf.io.gfile.exists(path):  # Some stores list by prefix.
                 found.append(relative)
     return sorted(found, key=lambda name: (name in GRAPH_FILES, name))
 

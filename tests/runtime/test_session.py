@@ -39,3 +39,11 @@ def test_a_scalar_string_keeps_its_trailing_nuls(tmp_path):
         answer = model.run("serving_default", {"x": np.array(b"a\0\0", object)})["y"]
     assert answer.shape == ()
     assert answer.item() == b"a\0\0"
+
+
+def test_an_error_that_quotes_undecodable_input_is_still_an_op_error(exported):
+    with (
+        open_saved_model(exported("tf1_examples")).load() as model,
+        pytest.raises(tf.errors.InvalidArgumentError, match="parse"),
+    ):
+        model.run("serving_default", {"examples": np.array([b"\xff"], object)})
