@@ -43,8 +43,6 @@ def judge(
         notes=list(plan.notes),
         reference_ms=plan.milliseconds,
     )
-    if plan.twin_of:
-        report.notes = [f"The same computation as {plan.twin_of!r} in both models."]
     if failure := next(filter(None, map(_failure, outcomes)), None):
         report.status, report.reason = "failed", failure
         return report
@@ -53,6 +51,8 @@ def judge(
         report.reason = plan.skipped or "The reference answered no request."
         return report
     report.outputs = _outputs(plan, answered, tolerances, report.notes)
+    if plan.twin_of:
+        report.notes = [f"The same computation as {plan.twin_of!r} in both models."]
     statuses = {output.status for output in report.outputs}
     if "mismatch" in statuses:
         report.status, report.reason = "failed", "Its answers differ from the reference's."

@@ -18,6 +18,7 @@ from finalizer.runtime.session import Arrays, SessionModel
 from finalizer.storage.saved_model import error_text
 
 _MAX_LAYOUTS = 60
+_HANDLE_TYPES = (tf.variant, tf.resource)
 _GENERATED_TIMEOUT = 120.0
 _FILE_WRITES = ("WriteFile", "Save", "MergeV2Checkpoints")
 
@@ -79,11 +80,16 @@ def probe(
     """Fills in each plan. Values given without a signature's name need only suit one."""
     refusals = {}
     for plan in plans:
-        if plan.name in given and (refusal := _use_given(session, plan, given[plan.name])):
-            refusals[plan.name] = refusal
-            plan.notes.append(f"The given inputs do not suit this signature: {refusal}")
-        if not plan.requests and not plan.skipped:
-            _generate(session, source, plan)
+        try:
+            if plan.name in given and (refusal := _use_given(session, plan, given[plan.name])):
+                refusals[plan.name] = refusal
+                plan.notes.append(f"The given inputs do not suit this signature: {refusal}")
+            if not plan.requests and not plan.skipped:
+                _generate(session, source, plan)
+        except KeyError as error:
+            if "does not exist" not in str(error):
+                raise
+            plan.skipped = f"It names a tensor that is not in the graph. {error.args[0]}"
     accepted = [requests for name, requests in given.items() if name not in refusals]
     for name, refusal in refusals.items():
         if not any(same_requests(given[name], requests) for requests in accepted):
@@ -114,6 +120,9 @@ def _use_given(session: SessionModel, plan: Plan, requests: list[Arrays]) -> str
 def _generate(session: SessionModel, source: RequestSource, plan: Plan) -> None:
     if any(op.startswith(_FILE_WRITES) for op in plan.ops):
         plan.skipped = "It writes files, so it is run only on given inputs."
+        return
+    if odd := [k for k, port in plan.signature.inputs.items() if port.dtype in _HANDLE_TYPES]:
+        plan.skipped = f"No request can hold a value for its input {odd[0]!r}."
         return
     refusal = ""
     for makers in itertools.islice(source.candidates(plan.signature), _MAX_LAYOUTS):
@@ -159,12 +168,16 @@ def _add_accepted(session: SessionModel, plan: Plan, requests: Iterable[Arrays])
         plan.notes.append(f"The reference refused {refused} more requests, which were left out.")
 
 
+def tells_of_missing_state(error: str) -> bool:
+    return any(
+        words in error for words in ("uninitialized", "not initialized", "not find variable")
+    )
+
+
 def _is_hopeless(plan: Plan, error: tf.errors.OpError) -> bool:
     """Whether no other input would help. If so, says why in the plan."""
     text = error_text(error)[:300]
-    if isinstance(error, tf.errors.FailedPreconditionError) and (
-        "initialized" in text or "Could not find variable" in text
-    ):
+    if isinstance(error, tf.errors.FailedPreconditionError) and tells_of_missing_state(text):
         plan.skipped, plan.lacks_state = f"It does not run in a session: {text}", True
     elif plan.ops & PYTHON_OPS and "callback" in text:
         plan.skipped = "It calls Python code that is not in the model."

@@ -166,7 +166,7 @@ def _record_stateful(reference: SavedModel, plans: Mapping[str, Plan]) -> list[C
     """Probing has changed the state, so the answers come from a fresh load."""
     sequence = _interleaved([plan for plan in plans.values() if plan.requests])
     answers = _answers(reference, sequence)
-    if any(plan.writes_state and variation.may_be_random(plan) for plan in plans.values()):
+    if any(map(variation.may_be_random, plans.values())):
         for count in variation.while_time_remains(1.0, at_least=1, at_most=8):
             graph = variation.reseeded(reference.meta_graph, count + 1)
             others = _answers(SavedModel(reference.folder, graph), sequence)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from finalizer.release.probing import Plan, batch_size
-from finalizer.release.verify_report import Flag
+from finalizer.release.probing import Plan, batch_size, tells_of_missing_state
+from finalizer.release.verify_report import Flag, SignatureReport
 from finalizer.runtime.effects import PYTHON_OPS
 from finalizer.runtime.meta_graph import reachable_nodes, signatures_of
 
 _NO_PYTHON = "TF Serving runs no Python. Replace tf.py_function and tf.numpy_function with ops."
+_MISSING_STATE = (
+    "A variable or table is missing in a session, though tf.saved_model.load may find it. "
+    "Export a Keras 3 model with model.export, and give a TF1 table a main_op."
+)
 
 
 def graph_flags(meta_graph: Any) -> Iterator[Flag]:
@@ -39,14 +43,18 @@ def _callee(node: Any) -> str:
 
 def plan_flags(plan: Plan, *, batching: bool) -> Iterator[Flag]:
     if plan.lacks_state:
-        message = (
-            "A variable or table is missing in a session, though tf.saved_model.load may find it. "
-            "Export a Keras 3 model with model.export, and give a TF1 table a main_op."
-        )
-        yield Flag("missing_state", plan.name, message, is_fatal=True)
+        yield Flag("missing_state", plan.name, _MISSING_STATE, is_fatal=True)
     if batching and plan.signature.is_dense and (problem := _unbatchable(plan)):
         message = f"With batching on, TF Serving fails or splits it wrongly: {problem}."
         yield Flag("batching", plan.name, message, is_fatal=True)
+
+
+def failure_flags(signatures: Iterable[SignatureReport]) -> list[Flag]:
+    """For state that the reference has and the served model lacks."""
+    failed = {
+        s.name for s in signatures if s.status == "failed" and tells_of_missing_state(s.reason)
+    }
+    return [Flag("missing_state", name, _MISSING_STATE, is_fatal=True) for name in sorted(failed)]
 
 
 def _unbatchable(plan: Plan) -> str | None:

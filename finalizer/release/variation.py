@@ -20,7 +20,7 @@ from finalizer.runtime.session import Array, Arrays, SessionModel
 
 REPEATS = 8
 _MAX_REPEATS, _REPEAT_SECONDS = 64, 0.5
-_NUDGED_REQUESTS = 3
+_NUDGED_REQUESTS, _CHEAP_ELEMENTS = 3, 100_000
 
 
 def may_be_random(plan: Plan) -> bool:
@@ -56,6 +56,7 @@ def _last_bits(plan: Plan, key: str) -> float:
 def study_reader(session: SessionModel, plan: Plan) -> None:
     """Repeats and nudges the requests of a signature that leaves the state as it is."""
     pairs = list(zip(plan.requests, plan.answers, strict=True))
+    smallest = min(pairs, key=lambda pair: request_size(pair[0]))
     if may_be_random(plan):
         varied = [_repeat(session, plan, *pairs[0]) for _ in range(REPEATS)]
         plan.always_varies = set.intersection(*varied)
@@ -64,8 +65,9 @@ def study_reader(session: SessionModel, plan: Plan) -> None:
         ):
             _repeat(session, plan, *pairs[count % len(pairs)])
     else:  # An op from another package may be random under any name.
-        _repeat(session, plan, *min(pairs, key=lambda pair: request_size(pair[0])))
-    _measure_rounding(session, plan, pairs[:_NUDGED_REQUESTS])
+        _repeat(session, plan, *smallest)
+    cheap = [pair for pair in pairs[:_NUDGED_REQUESTS] if request_size(pair[0]) <= _CHEAP_ELEMENTS]
+    _measure_rounding(session, plan, cheap or [smallest])
 
 
 def request_size(request: Arrays) -> int:

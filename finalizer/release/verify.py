@@ -12,7 +12,7 @@ from finalizer.release.input_files import read_inputs
 from finalizer.release.probing import batch_size
 from finalizer.release.recording import Recording, record
 from finalizer.release.replay import IN_A_SESSION, replay_in_session, replay_on, replay_on_running
-from finalizer.release.server_limits import graph_flags, plan_flags
+from finalizer.release.server_limits import failure_flags, graph_flags, plan_flags
 from finalizer.release.signature_differences import signature_differences
 from finalizer.release.tolerances import Tolerances, checked_tolerances
 from finalizer.release.variation import request_size
@@ -190,6 +190,7 @@ def _raise_differences(report: VerifyReport) -> None:
 
 def _conclude(report: VerifyReport, for_serving: bool) -> None:
     """Raises unless the check passed."""
+    report.flags += failure_flags(report.signatures)
     if failed := [each for each in report.signatures if each.status == "failed"]:
         lines = [f"{each.name}: {each.reason}" for each in failed if not each.outputs]
         lines += (

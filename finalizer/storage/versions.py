@@ -24,7 +24,9 @@ def list_versions(export_base: str) -> list[tuple[int, str]]:
         return []
     names = {entry.strip("/").partition("/")[0] for entry in tf.io.gfile.listdir(export_base)}
     numbered = [name for name in names if _NUMBER.fullmatch(name) and int(name) <= _LARGEST]
-    return sorted((int(name), os.path.join(export_base, name)) for name in numbered)
+    found = sorted((int(name), os.path.join(export_base, name)) for name in numbered)
+    # A store that lists by prefix shows the folder "ranker2" as the entry "2" of "ranker".
+    return [each for each in found if is_local(export_base) or tf.io.gfile.exists(each[1])]
 
 
 def check_export_base(export_base: str, keep: int | None) -> None:

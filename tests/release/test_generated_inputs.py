@@ -83,7 +83,7 @@ def assert_catches_one_wrong_row(folder, export):
     export(folder / "wrong", wrong)
     with pytest.raises(MismatchError) as caught:
         verify(folder / "wrong", folder / "right", server="embedded")
-    (signature,) = caught.value.report.signatures
+    signature = caught.value.report.signatures[-1]
     assert signature.outputs[0].status == "mismatch"
     return signature
 
@@ -113,6 +113,17 @@ def test_words_come_from_any_kind_of_table(source, tmp_path):
             return {"y": tf.gather(m.rows, m.table.lookup(text))}
 
         save_module(path, {"rows": rows, "table": table}, serve, STRINGS)
+
+    assert_catches_one_wrong_row(tmp_path, export)
+
+
+def test_ids_cover_a_keras_embedding(tmp_path):
+    def export(path, rows):
+        layers = tf.keras.layers
+        embedding = layers.Embedding(*rows.shape)
+        model = tf.keras.Sequential([layers.Input((6,), name="ids"), embedding, layers.Flatten()])
+        embedding.set_weights([rows])
+        model.export(str(path))
 
     assert_catches_one_wrong_row(tmp_path, export)
 

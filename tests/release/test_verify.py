@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 import weakref
 
 import numpy as np
@@ -75,13 +77,9 @@ def test_public_models_need_no_help(name, shared):
     assert set(statuses(report).values()) == {"ok"}
 
 
-def test_a_transform_graph_is_checked_where_its_kernels_exist(shared):
-    model = shared / "models" / "tfx-transform-tf1"
-    if tf.__version__.startswith("2.15."):
-        assert compare(model, None, tags="transform").not_verified == []
-    else:
-        with pytest.raises(CheckError, match=r"cannot run it.*BoostedTreesBucketize"):
-            compare(model, None, tags="transform")
+def test_a_model_whose_kernel_tensorflow_dropped_says_so(shared):
+    with pytest.raises(CheckError, match=r"cannot run it.*BoostedTreesBucketize"):
+        compare(shared / "models" / "tfx-transform-tf1", None, tags="transform")
 
 
 def test_classify_and_regress_are_called(exported):
@@ -219,6 +217,22 @@ def test_answers_without_evidence_are_no_pass(tmp_path):
         compare(tmp_path, None)
 
 
+def test_signatures_that_nothing_could_call_are_listed(tmp_path):
+    def build():
+        x, handle = v1.placeholder(tf.float32, [None]), v1.placeholder(tf.variant, [])
+        signature = v1.saved_model.predict_signature_def
+        dangling = signature({"x": x}, {"y": -x})
+        dangling.outputs["y"].name = f"{tf.no_op().name}:0"
+        return {
+            "good": signature({"x": x}, {"y": -x}),
+            "dangling": dangling,
+            "handle": signature({"h": handle}, {"n": tf.raw_ops.OptionalHasValue(optional=handle)}),
+        }
+
+    report = compare(save_graph(tmp_path / "model", build), None)
+    assert report.not_verified == ["dangling", "handle"]
+
+
 def test_a_model_without_signatures_is_no_pass(tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path), signatures={})
     with pytest.raises(CheckError, match="has none"):
@@ -276,6 +290,58 @@ def test_a_variable_missing_in_a_session_is_flagged(tmp_path):
 
     with pytest.raises(CheckError, match="bad: A variable or table is missing in a session"):
         compare(save_graph(tmp_path / "model", build), None)
+
+
+def test_a_variable_missing_only_in_the_model_is_flagged(tmp_path):
+    def export(collection):
+        def build():
+            x = v1.placeholder(tf.float32, [None])
+            y = x * v1.Variable(3.0, collections=[collection])
+            return {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+
+        return save_graph(tmp_path / collection, build)
+
+    with pytest.raises(MismatchError, match="FAILED_PRECONDITION") as caught:
+        compare(export("local_variables"), export("variables"))
+    assert [flag.kind for flag in caught.value.report.flags] == ["missing_state"]
+
+
+def test_top_k_may_break_ties_the_other_way(tmp_path):
+    def export(name, order):
+        def serve(m, x):
+            scores, ids = tf.math.top_k(tf.gather(tf.repeat(x, 2, axis=1), order, axis=1), 4)
+            return {"scores": scores, "ids": tf.gather(order, ids)}
+
+        return save_module(tmp_path / name, {}, serve, X)
+
+    report = compare(export("backward", np.arange(8)[::-1]), export("forward", np.arange(8)))
+    assert "tied entries" in report.signatures[0].outputs[0].detail
+
+
+def test_a_server_in_another_process_shares_the_work_with_a_session(tmp_path, monkeypatch):
+    def export(name, factor):
+        def build():
+            total, x = v1.Variable(1.0), v1.placeholder(tf.float32, [None])
+            sparse = v1.sparse_placeholder(tf.float32, [None, 5])
+            signature = v1.saved_model.predict_signature_def
+            return {
+                "add": signature({"x": x}, {"y": total.assign_add(tf.reduce_sum(x)) + 0}),
+                "sparse": signature({"s": sparse}, {"y": sparse.values * total * factor}),
+            }
+
+        return save_graph(tmp_path / name, build)
+
+    binary = tmp_path / "tensorflow_model_server"
+    binary.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m finalizer serve "$@"\n')
+    binary.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(MismatchError) as caught:
+        check(export("off", 1.01), export("right", 1.0), server="binary", measure_latency=True)
+    report = caught.value.report
+    assert statuses(report) == {"add/y": "ok", "sparse/y": "mismatch"}
+    assert report.signatures[1].outputs[0].passing_tolerance == pytest.approx(0.01, rel=1e-3)
+    assert (str(binary) in report.runtimes[0], report.on_tf_serving) == (True, False)
+    assert report.signatures[0].model_ms > 0
 
 
 def test_batching_rejects_an_output_without_a_batch_dimension(exported, tmp_path):

@@ -15,13 +15,14 @@ import tensorflow as tf
 from finalizer.release.generated.dataflow import stored_shape
 from finalizer.release.generated.hints import HintFinder, Hints
 from finalizer.release.generated.values import KINDS, Kind, Values
-from finalizer.runtime.meta_graph import Port, Signature
+from finalizer.runtime.meta_graph import Port, Signature, reachable_nodes
 from finalizer.runtime.session import Arrays
 from finalizer.storage.saved_model import SavedModel
 
 _FIRST_BATCH, _FIRST_FILL = 3, 5
 _LARGE_ROW = 50_000  # Elements: a 128x128 colour image.
 _MAX_ELEMENTS = 1 << 24
+_SCORE_REDUCERS = ("TopK", "ArgM", "Softmax", "Max", "Min")
 _SWEEP_IDS, _SWEEP_REQUESTS, _SWEEP_BATCH = 4096, 16, 256
 
 
@@ -63,8 +64,11 @@ class RequestMaker:
             yield {key: value for key, value in self._make(2).items() if key not in defaults}
         if not drawn:
             return
-        # A row may be scored against the longest table, so that bounds the batch too.
-        widest = max(row, answer_size // batch, *self._source.weight_sizes)
+        # A row may be scored against a whole table, so the weights bound the batch too.
+        sizes = set(self._source.weight_sizes)
+        if not self._source.reduces_scores(self._signature):
+            sizes -= {size for _, size in drawn.values()}
+        widest = max(1, row, answer_size // batch, *sizes)
         rows = min(_SWEEP_BATCH, _MAX_ELEMENTS // widest) if row < _LARGE_ROW else 0
         for _ in range(_SWEEP_REQUESTS if rows else 0):
             progress = self._values.progress()
@@ -195,6 +199,11 @@ class RequestSource:
         ops = ("VarHandleOp", "VariableV2", "Variable", "Const")
         nodes = [node for node in self._model.meta_graph.graph_def.node if node.op in ops]
         return list(dict.fromkeys(s for node in nodes for s in stored_shape(node) if s > 1))
+
+    def reduces_scores(self, signature: Signature) -> bool:
+        """Whether its answer may be much smaller than a tensor on the way."""
+        nodes = reachable_nodes(self._model.meta_graph.graph_def, signature)
+        return any(word in node.op for node in nodes for word in _SCORE_REDUCERS)
 
     def candidates(self, signature: Signature) -> Iterator[list[RequestMaker]]:
         """For each layout, likeliest first, a maker for each kind of values."""
