@@ -53,8 +53,9 @@ def finalize_and_publish(
             model, staged, options, settings if verify else None, as_path(reference or source)
         )
         _store_report(report, staged)
+        requests, is_given = checked.requests if checked else [], inputs is not None
         version = publish_staged(
-            staged, base, requests=checked.requests if checked else [], keep=keep
+            staged, base, requests=requests, keep=keep, replace_warmup=is_given
         )
     log.info(
         "Exported %s: %d tensors declared, %d more cached, %d rewrites, %s. %s",

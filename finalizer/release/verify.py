@@ -106,7 +106,8 @@ def check(
         source = served if reference is None else stack.enter_context(_opened(reference, tags))
         signatures = signatures_of(source.meta_graph)
         chosen, given = checked_tolerances(tolerances, signatures), read_inputs(inputs, signatures)
-        servers = choose_servers(server, images)
+        exported_by = served.meta_graph.meta_info_def.tensorflow_version
+        servers = choose_servers(server, images, exported_by)
         report.differences = signature_differences(signatures_of(served.meta_graph), signatures)
         _raise_differences(report)
         recording = record(source, served.meta_graph, given, measure_latency=measure_latency)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -161,8 +162,13 @@ class ContainerServer(_ExternalServer):
         return ServerProcess(start, os.path.dirname(base_path), remove)
 
 
-def choose_servers(server: str = "auto", images: str | Iterable[str] | None = None) -> list[Server]:
-    """One server, or one for each image. Only `auto` without images ever falls back."""
+def choose_servers(
+    server: str = "auto", images: str | Iterable[str] | None = None, exported_by: str = ""
+) -> list[Server]:
+    """One server, or one for each image. Only `auto` without images ever falls back.
+
+    `exported_by` is the TensorFlow version that a model records, which decides the default image.
+    """
     if server not in KINDS:
         raise InputError(
             f"The server must be one of {', '.join(KINDS)}, not {server!r}. "
@@ -173,7 +179,8 @@ def choose_servers(server: str = "auto", images: str | Iterable[str] | None = No
         containers.check_image_name(name)
     if names and server not in ("auto", "container"):
         raise InputError(f"An image needs --server container, not {server}.")
-    default = containers.default_image(tf.__version__)
+    is_version = re.match(r"\d+\.\d+(\.|$)", exported_by)
+    default = containers.default_image(exported_by if is_version else tf.__version__)
     if names or server == "container":
         unique = dict.fromkeys(names or [default])
         return [ContainerServer(containers.engine_for(image), image) for image in unique]

@@ -161,25 +161,31 @@ def training_steps(scratch: Path) -> Rows:
 
 
 def encoding(_: Path) -> Rows:
-    ratios = {}
-    for dtype in (
-        *(tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bool),
-        *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
-    ):
-        array = np.abs(normal((4 << 20) // dtype.size, scale=20)).astype(dtype.as_numpy_dtype)
-        calls = {
-            "ours": lambda array=array: codec.decode(codec.encode(array)),
-            "stock": lambda array=array: tf.make_ndarray(tf.make_tensor_proto(array)),
-        }
-        times = interleaved(calls, 0.5)
-        ratios[dtype.name] = times["ours"] / times["stock"]
-    worst, best = max(ratios, key=ratios.get), min(ratios, key=ratios.get)
-    return [
-        (
-            "`Client` encoding and decoding 4 MB, against `make_tensor_proto` and `make_ndarray`",
-            f"{ratios[best]:.3f}x ({best}) to {ratios[worst]:.2f}x ({worst}) the time",
+    """A request always goes as raw bytes. TF Serving answers in typed fields, unless told not to."""
+    integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    names = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"]
+    rows = []
+    for form, typed in (("typed fields", True), ("`tensor_content`", False)):
+        ratios = {}
+        for dtype in map(tf.as_dtype, names + integers):
+            numbers = np.random.default_rng(0).integers(-30_000, 30_000, 4_000_000 // dtype.size)
+            array = numbers.astype(dtype.as_numpy_dtype)
+            answer = codec.encode(array, typed=typed)
+            calls = {
+                "ours": lambda a=array, b=answer: (codec.encode(a), codec.decode(b)),
+                "stock": lambda a=array, b=answer: (tf.make_tensor_proto(a), tf.make_ndarray(b)),
+            }
+            times = interleaved(calls, 0.7, warm=False)
+            ratios[dtype.name] = times["ours"] / times["stock"]
+        worst, best = max(ratios, key=ratios.get), min(ratios, key=ratios.get)
+        rows.append(
+            (
+                f"`Client` codec, 4 MB each way, answer in {form}, against `make_tensor_proto` "
+                "with `make_ndarray`",
+                f"{ratios[best]:.2g}x ({best}) to {ratios[worst]:.2f}x ({worst}) the time",
+            )
         )
-    ]
+    return rows
 
 
 def start_up(_: Path) -> Rows:

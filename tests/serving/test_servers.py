@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorflow_serving.apis import model_pb2
 
 from finalizer import CheckError, Client, InputError, RequestError
@@ -136,6 +137,15 @@ def test_an_explicit_choice_never_falls_back(path, server, images, error, words)
 )
 def test_the_default_image(version, tag):
     assert default_image(version) == f"tensorflow/serving:{tag}"
+
+
+@pytest.mark.parametrize(
+    "exported_by, tag", [("2.17.0", "2.17.1"), ("1.5.0", "2.15.1"), ("unknown", None), ("", None)]
+)
+def test_the_default_image_follows_the_exporting_tensorflow(path, exported_by, tag):
+    image = f"tensorflow/serving:{tag}" if tag else default_image(tf.__version__)
+    with pytest.raises(CheckError, match=image):
+        choose_servers("container", None, exported_by)
 
 
 def test_default_images_are_recorded_releases(shared):

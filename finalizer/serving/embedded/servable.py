@@ -216,9 +216,6 @@ class Servable:
             return self.session.run(signature.name, inputs, outputs, timeout=timeout)
         except tf.errors.OpError as error:
             raise RequestError(error_text(error), code=_CODE_NAMES[error.error_code]) from None
-        except UnicodeDecodeError as error:
-            # An op's message quoted a bad input's bytes. Python could not read it, or its code.
-            raise invalid(error.object.decode(errors="backslashreplace")) from None
 
 
 def _serialized_examples(given: Any) -> Array:
