@@ -1,0 +1,1 @@
+"""`finalizer demo`: train a recommender, export it, check it and time it."""

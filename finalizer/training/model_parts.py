@@ -1,0 +1,58 @@
+"""The variables, tables and files that a model in memory is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+Trackable = tf.__internal__.tracking.Trackable
+IS_KERAS_3 = hasattr(tf.keras, "KerasTensor")
+
+
+def is_keras_model(value: object) -> bool:
+    return isinstance(value, tf.keras.Model)
+
+
+def is_resource(value: object) -> bool:
+    """Whether it is a lookup table, or anything else that a loader has to create and fill."""
+    return isinstance(value, Trackable) and hasattr(type(value), "resource_handle")
+
+
+def plain(value: Any) -> Any:
+    """The tf.Variable inside a Keras 3 variable. Anything else is returned as it is."""
+    return value.value if IS_KERAS_3 and isinstance(value, tf.keras.Variable) else value
+
+
+def parts_of(model: object, *, stop_at: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Every object that the model's attributes lead to, once, but for what only training uses.
+
+    TensorFlow's own tracking would not do: it misses what a Keras 3 layer keeps in a list.
+    """
+    training_only = (tf.keras.optimizers.Optimizer, tf.keras.metrics.Metric)
+    seen, pending = {}, [model]
+    while pending:
+        part = plain(pending.pop())
+        if id(part) in seen or isinstance(part, training_only) or _is_optimizer(part):
+            continue
+        seen[id(part)] = part
+        if isinstance(part, Mapping):
+            pending += reversed(list(part.values()))
+        elif isinstance(part, list | tuple | set):
+            pending += reversed(list(part))
+        elif isinstance(part, Trackable):
+            yield part
+            if not isinstance(part, (tf.Variable, *stop_at)):
+                pending += reversed(list(getattr(part, "__dict__", {}).values()))
+
+
+def _is_optimizer(value: object) -> bool:
+    """Keras 2 has two families of them, with no common base."""
+    return hasattr(type(value), "apply_gradients") and not isinstance(value, tf.Module)
+
+
+def handles_of(variable: tf.Variable) -> set[int]:
+    """What a function captures when it reads the variable: a distributed one has several."""
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+    return {id(each.handle) for each in (variable.values if is_distributed else [variable])}
