@@ -18,6 +18,7 @@ from finalizer.rewrite.passes import (
     hoist_from_frames,
     hoist_from_functions,
     id_tables,
+    layout,
     low_rank,
     matrix_chains,
     scale_shift,
@@ -40,6 +41,7 @@ EXACT_PASSES: list[Callable[[Workspace], bool]] = [
 ROUNDING_PASSES: list[Callable[[Workspace], bool]] = [
     low_rank.run,
     matrix_chains.run,
+    layout.run,
     scale_shift.run,
     id_tables.run,
 ]

@@ -161,7 +161,7 @@ def training_steps(scratch: Path) -> Rows:
 
 
 def encoding(_: Path) -> Rows:
-    """A request always goes as raw bytes. TF Serving answers in typed fields, unless told not to."""
+    """Requests go as raw bytes. TF Serving answers in typed fields, unless told not to."""
     integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     names = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"]
     rows = []

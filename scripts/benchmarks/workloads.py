@@ -168,7 +168,10 @@ def lora_dense() -> Workload:
 def lora_embedding() -> Workload:
     layer = keras.layers.Embedding(30_000, 256)
     plain = _with_adapters(keras.Sequential([keras.Input((32,), dtype="int32"), layer]), [layer])
-    by_hand = Served(lambda m, x: tf.gather(m.table, x), table=np.array(layer.embeddings))
+    by_hand = Served(  # Keras counts a negative id from the end.
+        lambda m, x: tf.gather(m.table, tf.where(x < 0, x + 30_000, x)),
+        table=np.array(layer.embeddings),
+    )
     return Workload(plain, by_hand, _random.integers(0, 30_000, (1, 32), "int32"))
 
 

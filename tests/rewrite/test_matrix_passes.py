@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.rewrite.outcome import Outcome
 from tests.small_models import spec, weights
 
 X = {"x": weights(3, 32)}
@@ -123,7 +124,7 @@ SPLIT = {
 @pytest.mark.parametrize("case", SPLIT)
 def test_a_low_rank_product_stays_in_its_factors(rewritten, case):
     outcome = rewritten(THIN, SPLIT[case], LONG)
-    assert (outcome.rules, outcome.products) == (["low rank"], 2)
+    assert (outcome.rules[0], outcome.products) == ("low rank", 2)
     assert max(np.prod(shape) for shape in outcome.stored.values()) == 600 * 8
 
 
@@ -152,3 +153,49 @@ def test_a_product_is_stored_whole(rewritten, case):
     outcome = rewritten(variables, serve, LONG, **options)
     assert list(outcome.stored.values()) == [[512, 600]]
     assert reason in outcome.reasons("low rank")
+
+
+ITEMS = {"items": weights(300, 32), "bias": weights(300)}
+
+
+def scores(m, x):
+    return tf.matmul(x, m.items, transpose_b=True)
+
+
+TURNED = {
+    "stored": scores,
+    "computed": lambda m, x: tf.matmul(x, tf.tanh(m.items), transpose_b=True),
+    "batched": lambda m, x: scores(m, x[None]),
+    "einsum": lambda m, x: tf.einsum("bd,nd->bn", x, m.items),
+    "used twice, then scaled": lambda m, x: scores(m, x) * m.bias * (scores(m, -x) * m.bias),
+}
+
+
+@pytest.mark.parametrize("case", TURNED)
+def test_a_transposed_kernel_is_stored_turned(rewritten, case):
+    outcome = rewritten(ITEMS, TURNED[case], X)
+    assert "layout" in outcome.rules
+    assert list(outcome.stored.values()) == [[32, 300]]
+    assert Outcome(outcome.folder, X).rules == []
+
+
+UNTURNED = {
+    "tied": (ITEMS, lambda m, x: tf.tanh(scores(m, x)) @ m.items, {}, "shares the kernel"),
+    "an output": (ITEMS, lambda m, x: {"y": scores(m, x), "all": m.items}, {}, "shares the kernel"),
+    "half": (half(ITEMS), lambda m, x: scores(m, tf.cast(x, "float16")), {}, "float16"),
+    "forced": (ITEMS, TURNED["computed"], {"force": ("Tanh",)}, "Tanh is forced"),
+    "exact": (ITEMS, scores, {"exact": True}, ""),
+}
+
+
+@pytest.mark.parametrize("case", UNTURNED)
+def test_a_transposed_kernel_stays(rewritten, case):
+    variables, serve, options, reason = UNTURNED[case]
+    outcome = rewritten(variables, serve, X, **options)
+    assert "layout" not in outcome.rules
+    assert reason in outcome.reasons("layout")
+
+
+def test_a_kernel_that_stays_transposed_is_not_fused_with_its_bias(rewritten):
+    outcome = rewritten(ITEMS, lambda m, x: {"y": scores(m, x) + m.bias, "all": m.items}, X)
+    assert (outcome.products, outcome.count("Fused")) == (1, 0)

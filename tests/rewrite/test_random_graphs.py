@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
+from finalizer.rewrite import cost
+from finalizer.rewrite import weights as stored_weights
+from finalizer.rewrite.passes import layout
 from tests.rewrite.outcome import Outcome
 from tests.small_models import save_graph, save_module, spec, weights
 
@@ -114,6 +118,14 @@ def run(program, m, x, ids, n):
     return outputs | {f"draw{index}": draw for index, draw in enumerate(context.draws)}
 
 
+@pytest.fixture(autouse=True)
+def treat_tiny_weights_as_large(monkeypatch):
+    """Else no matrix here would be worth splitting or turning."""
+    monkeypatch.setattr(cost, "_SECONDS_PER_EXTRA_PRODUCT", -1)
+    monkeypatch.setattr(layout, "SMALL_BYTES", 0)
+    monkeypatch.setattr(stored_weights, "SMALL_BYTES", 64)
+
+
 def export(path, program, other, style):
     variables = {**WEIGHTS, "state": weights(SIZE, SIZE, seed=9, dtype="float64")}
     specs = {
@@ -172,6 +184,8 @@ def test_the_finalized_model_equals_its_source(program, other, style, exact):
     with tempfile.TemporaryDirectory() as scratch:
         source = export(Path(scratch) / "source", program, other, style)
         outcome = Outcome(source, None, compare=False, exact=exact)
+        for rule in outcome.rules:
+            event(rule)
         draws = []
         for call, (signature, n, last_id) in enumerate(CALLS):
             request = {

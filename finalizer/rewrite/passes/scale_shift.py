@@ -165,11 +165,16 @@ def _aligned_shape(
     return shape
 
 
+def _suits_bias_add(chain: _Chain) -> bool:
+    """Fused with its bias, a product with a transposed kernel is many times slower on one row."""
+    return list(chain.channels) == [-1] and not chain.linear.attr("transpose_b")
+
+
 def _gains(chain: _Chain) -> bool:
     steps = [step for step in chain.steps if step.op not in _RESHAPES]
     if chain.scales or len(steps) > 1:
         return True
-    fuses = chain.linear.op in ("MatMul", "Conv2D") and list(chain.channels) == [-1]
+    fuses = chain.linear.op in ("MatMul", "Conv2D") and _suits_bias_add(chain)
     return fuses and bool(steps) and chain.steps[0].op != "BiasAdd"
 
 
@@ -213,7 +218,7 @@ def _fold(workspace: Workspace, chain: _Chain) -> None:
     result = graph.copy(linear, [linear.inputs[0], kernel]).tensor
     if shift:
         shift = build.broadcast(shift, sizes, "bias")
-        if list(chain.channels) == [-1] and (workspace.shapes.rank(linear.tensor) or 0) >= 2:
+        if _suits_bias_add(chain) and (workspace.shapes.rank(linear.tensor) or 0) >= 2:
             result = build.op("BiasAdd", [result, shift], "BiasAdd")
         elif len(sizes) == 1 and linear.op in _CONVOLUTIONS:
             result = build.op("BiasAdd", [result, shift], "BiasAdd", data_format="NCHW")
