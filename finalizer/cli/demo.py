@@ -62,7 +62,7 @@ def _print_report(report: DemoReport) -> None:
 
     _section(
         "1. Training",
-        f"A two-tower recommender learns {task.USERS} users' ratings of {task.ITEMS:,} items.",
+        f"A two-tower recommender learns {task.USERS:,} users' ratings of {task.ITEMS:,} items.",
         f"TensorFlow {report.tensorflow}: {report.api}.",
         *(
             f"epoch {number}  loss {loss:.3f}  {_bar(loss, max(report.losses))}"
@@ -75,7 +75,7 @@ def _print_report(report: DemoReport) -> None:
         "3. Export",
         path(report.version),
         "A plain export runs the item tower over the whole catalogue for each request.",
-        f"This one stores the result: {', '.join(report.cached)}",
+        f"This one stores the item vectors, as {', '.join(report.cached)}.",
         f"It drops the {len(report.dropped)} variables that no request reads any more.",
     )
     checked = next(each for each in report.check.signatures if each.name == "serving_default")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-USERS, ITEMS, FEATURES = 200, 20_000, 16
+USERS, ITEMS, FEATURES = 4_000, 20_000, 16
 HIDDEN, WIDTH, TOP = 128, 16, 5
 EPOCHS, STEPS_PER_EPOCH, BATCH = 6, 100, 512
 LEARNING_RATE = 0.01

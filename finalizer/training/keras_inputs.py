@@ -60,6 +60,14 @@ def keras_input_signature(model: Any, batch_spec: Any) -> list[Any]:
     return tf.nest.map_structure(lambda spec: _changed(spec, name=None), as_specs(saved[0]))
 
 
+def declared_names(model: Any) -> list[str]:
+    """The names of a model's Inputs, in order, unless a dict's keys name them."""
+    declared = _declared_inputs(model)
+    if declared is None or isinstance(declared, Mapping):
+        return []
+    return [each.name if IS_KERAS_3 else each.node.layer.name for each in tf.nest.flatten(declared)]
+
+
 def _declared_inputs(model: Any) -> Any:
     if IS_KERAS_3 and isinstance(model, tf.keras.Sequential):
         model = model._functional

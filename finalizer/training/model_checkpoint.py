@@ -68,8 +68,10 @@ def _unique_name(model: Any, models: list[Any]) -> str:
 
 def _warn_of_missing(model: Any, saved: list[Any], path: str) -> None:
     held = {id(plain(each)) for each in saved}
-    missing = [p.name for p in parts_of(model) if isinstance(p, tf.Variable) and id(p) not in held]
-    if missing:
+    variables = [part for part in parts_of(model) if isinstance(part, tf.Variable)]
+    # Keras 2 marks even its step counters as trainable.
+    trainable = [each for each in variables if each.trainable and not each.dtype.is_integer]
+    if missing := [each.name for each in trainable if id(each) not in held]:
         log.warning(
             "%s lacks %s, which the model does not track as weights. The export has what it reads.",
             path,

@@ -11,23 +11,21 @@ import inspect
 import itertools
 import keyword
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
 from finalizer.runtime.errors import FinalizerError, InputError
 from finalizer.training.model_parts import handles_of, is_resource, parts_of
-from finalizer.training.model_signatures import ConcreteFunction, Endpoint
+from finalizer.training.model_signatures import Endpoint, Exportable
 
 
-def save_plain(
-    model: Any, endpoints: Mapping[str, Endpoint | ConcreteFunction], folder: str
-) -> None:
+def save_plain(model: Any, endpoints: Mapping[str, Exportable], folder: str) -> None:
     holder = _Holder(model)
     functions: dict[int, Any] = {}
     for name, endpoint in endpoints.items():
         if not isinstance(endpoint, Endpoint):
-            holder.hold_captures(endpoint.graph)
+            holder.hold_captures(cast(Any, endpoint).graph)
             functions[id(endpoint)] = endpoint
         elif id(endpoint) not in functions:
             functions[id(endpoint)] = _signature_function(name, endpoint, holder)
@@ -118,14 +116,14 @@ def _signature_function(name: str, endpoint: Endpoint, holder: _Holder) -> Any:
 
 
 def _named_inputs(name: str, endpoint: Endpoint) -> dict[str, Any]:
-    """An input is called after its spec, else its dict key, else its parameter."""
-    inputs = {}
+    """An input is called after its Input or spec, else its dict key, else its parameter."""
+    inputs, declared = {}, iter(endpoint.names)
     for index, argument in enumerate(endpoint.specs):
         is_named = index < len(endpoint.parameters)
         parameter = endpoint.parameters[index].name if is_named else f"args_{index}"
         for path, spec in _leaves(argument):
             path = path if isinstance(argument, Mapping) else (parameter, *path)
-            key = getattr(spec, "name", None) or "_".join(map(str, path))
+            key = next(declared, None) or getattr(spec, "name", None) or "_".join(map(str, path))
             if key in inputs or keyword.iskeyword(key):
                 problem = "two inputs" if key in inputs else "an input"
                 raise InputError(

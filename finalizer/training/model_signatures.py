@@ -4,40 +4,48 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.runtime.errors import InputError
-from finalizer.training.keras_inputs import as_specs, keras_input_signature
+from finalizer.training.keras_inputs import as_specs, declared_names, keras_input_signature
 from finalizer.training.model_parts import is_keras_model
 
 DEFAULT = "serving_default"
-ConcreteFunction = tf.types.experimental.ConcreteFunction
+_ConcreteFunction = tf.types.experimental.ConcreteFunction
 _TfFunction = tf.types.experimental.GenericFunction
 _EXAMPLE = "input_signature=[tf.TensorSpec([None, 8], tf.float32, 'x')]"
 
 
 @dataclass(frozen=True, eq=False)
 class Endpoint:
-    """A function, and the specs of its positional arguments."""
+    """A function, and the specs of its positional arguments.
+
+    `names` are those of the flattened inputs, if known: a sparse or ragged spec carries none.
+    """
 
     function: Callable[..., Any]
     specs: list[Any]
     parameters: list[inspect.Parameter] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+
+Exportable = Endpoint | Callable[..., Any]  # The latter is a concrete function.
 
 
 def endpoints_of(
     model: Any, signatures: Any, input_signature: Any, batch_spec: Any = None
-) -> dict[str, Endpoint | ConcreteFunction]:
+) -> dict[str, Exportable]:
     """By signature name. `batch_spec` describes the inputs that `fit` gave the model."""
     if signatures is not None:
         return {
             name: _endpoint(model, *pair) for name, pair in given_signatures(signatures).items()
         }
+    names: list[str] = []
     if input_signature is None and is_keras_model(model):
-        input_signature = keras_input_signature(model, batch_spec)
+        input_signature, names = keras_input_signature(model, batch_spec), declared_names(model)
     if input_signature is None:
         return _own_endpoints(model)
     if not callable(model):
@@ -45,7 +53,7 @@ def endpoints_of(
             f"{type(model).__name__} has no __call__ for input_signature to describe. "
             "Name the function: signatures={'serving_default': (model.method, input_signature)}."
         )
-    endpoint = _endpoint(model, model, as_specs(input_signature))
+    endpoint = replace(_traceable(model, model, as_specs(input_signature)), names=names)
     # `serve` is what Keras' own export calls it, and what TFSMLayer looks for.
     is_keras = isinstance(model, tf.keras.layers.Layer)
     return dict.fromkeys([DEFAULT, "serve"] if is_keras else [DEFAULT], endpoint)
@@ -64,7 +72,7 @@ def given_signatures(signatures: Any) -> dict[str, tuple[Any, list[Any] | None]]
         function, specs = value if is_pair else (value, None)
         if specs is None and isinstance(function, _TfFunction):
             specs = _declared_specs(function)
-        if not callable(function) or (specs is None) != isinstance(function, ConcreteFunction):
+        if not callable(function) or (specs is None) != isinstance(function, _ConcreteFunction):
             raise InputError(
                 f"The signature {name!r} must be a tf.function with an input_signature, a "
                 "concrete function, or a pair such as (function, [tf.TensorSpec([None, 8])]). "
@@ -74,9 +82,11 @@ def given_signatures(signatures: Any) -> dict[str, tuple[Any, list[Any] | None]]
     return found
 
 
-def _endpoint(model: Any, function: Any, specs: list[Any] | None) -> Endpoint | ConcreteFunction:
-    if specs is None:
-        return function
+def _endpoint(model: Any, function: Any, specs: list[Any] | None) -> Exportable:
+    return function if specs is None else _traceable(model, function, specs)
+
+
+def _traceable(model: Any, function: Any, specs: list[Any]) -> Endpoint:
     if isinstance(function, tf.keras.layers.Layer):
         return Endpoint(
             lambda *inputs: function(*inputs, training=False), specs, _parameters(function.call)
@@ -102,7 +112,7 @@ def _declared_specs(function: Any) -> list[Any] | None:
     return None if function.function_type.parameters else []
 
 
-def _own_endpoints(model: Any) -> dict[str, Endpoint | ConcreteFunction]:
+def _own_endpoints(model: Any) -> dict[str, Exportable]:
     """A loaded model's signatures, else `__call__`, else the only function that declares inputs."""
     loaded = getattr(model, "signatures", None)
     if isinstance(loaded, Mapping) and loaded:
@@ -117,7 +127,7 @@ def _own_endpoints(model: Any) -> dict[str, Endpoint | ConcreteFunction]:
     if "__call__" in declared:
         return endpoints_of(model, declared["__call__"], None)
     if len(declared) == 1:
-        return endpoints_of(model, *declared.values(), None)
+        return endpoints_of(model, next(iter(declared.values())), None)
     if declared:
         raise InputError(
             f"{type(model).__name__} has several functions to export: {', '.join(declared)}. "

@@ -77,7 +77,7 @@ def test_no_earlier_trace_or_export_makes_the_next_one_stale(tmp_path):
     assert len(list((tmp_path / "checkpoints").glob("*.index"))) == 2
 
 
-def test_a_keras_model_is_unchanged_and_trains_on_and_its_checkpoint_resumes(tmp_path):
+def test_a_keras_model_is_unchanged_and_trains_on_and_its_checkpoint_resumes(tmp_path, caplog):
     model = regressor("adam")
     model.fit(X, Y, verbose=0)
     state = [each.numpy() for each in [*model.weights, *model.optimizer.variables]]
@@ -86,6 +86,7 @@ def test_a_keras_model_is_unchanged_and_trains_on_and_its_checkpoint_resumes(tmp
 
     assert_serves(version, model)
     assert set(vars(model)) == attributes
+    assert "lacks" not in caplog.text
     np.testing.assert_equal(
         [v.numpy() for v in [*model.weights, *model.optimizer.variables]], state
     )
@@ -142,6 +143,39 @@ def test_dict_inputs_lookup_layers_and_nested_outputs(tmp_path):
     assert served.keys() == {"word", "number_0", "number_1"}
     assert_close(served["word"], table[[2, 0]])
     assert served["number_1"].tolist() == [2, 1]
+
+
+def test_a_new_vocabulary_reaches_the_next_export(tmp_path):
+    lookup, words = layers.StringLookup(vocabulary=["ant", "bee"]), np.array([b"bee"], object)
+    inputs = keras.Input((), dtype="string", name="x")
+    model = keras.Model(inputs, lookup(inputs))
+    first = export_model(model, tmp_path, **UNCHECKED)
+    lookup.set_vocabulary(["bee", "ant"])
+    second = export_model(model, tmp_path, **UNCHECKED)
+    assert [answers(each, {"x": words})["output_0"] for each in (first, second)] == [2, 1]
+
+
+def test_a_sparse_input_keeps_its_name(tmp_path):
+    inputs = keras.Input((4,), sparse=True, name="counts")
+    version = export_model(keras.Model(inputs, layers.Dense(2)(inputs)), tmp_path, **UNCHECKED)
+    assert ports(version).keys() == {"counts", "counts_1", "counts_2"}
+
+
+@pytest.mark.keras3
+def test_a_lora_adapter_stays_apart_in_memory(tmp_path):
+    model = regressor()
+    model.layers[0].enable_lora(2)
+    before = randomize(model).get_weights()
+    assert_serves(export_model(model, tmp_path, verify=False), model)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+@pytest.mark.keras3
+def test_a_variable_that_keras_leaves_out_of_the_checkpoint_is_named(tmp_path, caplog):
+    model = regressor()
+    model.layers[0].gain = tf.Variable(2.0, name="gain")
+    export_model(model, tmp_path, verify=False)
+    assert "lacks gain:0" in caplog.text
 
 
 def test_a_list_of_inputs_keeps_its_order(tmp_path):
