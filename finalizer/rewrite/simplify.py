@@ -20,13 +20,17 @@ def drop_copies_and_idle_edges(graph: Graph, fixed: set[str]) -> None:
         awaited.update(node.controls)
         if node.name in awaited and node.op in ops.COPIES:
             awaited.add(node.inputs[0].node)
+    # Grappler breaks `a + b` in a branch if it finds out late that both are one tensor. A copy
+    # on the way in keeps them as distinct as they were.
+    branches = (node for node in order if node.op in ops.BRANCHES or node.op == "Switch")
+    kept = gated | ({tensor.node for node in branches for tensor in node.inputs} - fixed)
     bypassed: dict[Tensor, Tensor] = {}
     for node in order:
         if node.op in ("Merge", "RefMerge") and not node.controls:
             continue
         needed = waits.needed_by(node, bypassed)
         node.inputs = [bypassed.get(tensor, tensor) for tensor in node.inputs]
-        is_copy = node.name not in gated and _is_plain_copy(graph, node, fixed)
+        is_copy = node.name not in kept and _is_plain_copy(graph, node, fixed)
         is_free = node.name not in graph.anchors and node.name not in gated
         if is_copy:
             bypassed[node.tensor] = node.inputs[0]

@@ -1,5 +1,6 @@
 """Random small programs of weights, inputs, state, randomness and control flow."""
 
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, Phase, event, given, settings
 from hypothesis import strategies as st
 
 from finalizer.rewrite import cost
@@ -53,7 +54,7 @@ def noise(c, a, b):
 
 
 def batch_norm(c, a, b):
-    y = a @ c.m.w3
+    y = a @ c.weight()
     return tf.nn.batch_normalization(y, c.m.w0[0], c.m.w1[0] ** 2, c.m.w2[0], b[0], 0.5)
 
 
@@ -73,13 +74,20 @@ PURE_STEPS = {
     "normalise": lambda c, a, b: a * tf.math.rsqrt(tf.reduce_sum(b * b, 1, keepdims=True) + 1),
     "centre": lambda c, a, b: a - tf.reduce_mean(b, 0),
     "look up": lambda c, a, b: tf.gather(a, c.ids),
-    "tower": lambda c, a, b: tf.tanh(tf.gather(c.m.w4, c.ids) @ a),
-    "batch norm": batch_norm,
-    "chain": lambda c, a, b: (a @ c.m.w2 + c.m.w0[1]) @ b,
-    "adapter": lambda c, a, b: a @ c.m.w1 + 0.5 * ((a @ b[:, :1]) @ c.m.w2[:1]),
-    "low rank": lambda c, a, b: a @ (b[:, :1] @ c.m.w3[:1]),
 }
-STEPS = {**PURE_STEPS, "assert": guarded, "write": write, "read": read, "noise": noise}
+# What the passes look for. Their weights are their own, unless `b` is one.
+PATTERNS = {
+    "tower": lambda c, a, b: tf.tanh(tf.gather(c.weight(), c.ids) @ c.weight()),
+    "look-up times b": lambda c, a, b: tf.gather(c.weight(), c.ids) @ b,
+    "batch norm": batch_norm,
+    "dense": lambda c, a, b: a @ c.weight(),
+    "dense transposed": lambda c, a, b: tf.matmul(a, c.weight(), transpose_b=True),
+    "scale": lambda c, a, b: c.weight()[0] - a * c.weight()[1],
+    "chain": lambda c, a, b: (a @ c.weight() + c.m.w0[1]) @ b,
+    "adapter": lambda c, a, b: a @ c.weight() + 0.5 * (a @ c.weight()[:, :1] @ c.weight()[:1]),
+    "low rank": lambda c, a, b: a @ (c.weight()[:, :1] @ b[:1]),
+}
+STEPS = {**PURE_STEPS, **PATTERNS, "assert": guarded, "write": write, "read": read, "noise": noise}
 WRAPPERS = {
     "plain": lambda c, step, a, b: step(c, a, b),
     "call": lambda c, step, a, b: c.call(lambda: step(c, a, b)),
@@ -92,9 +100,15 @@ WRAPPERS = {
 }
 
 picks = st.integers(0, 11)
+recent = st.integers(0, 1)
+plain = st.just("plain")
 instructions = st.one_of(
-    st.tuples(st.sampled_from(list(STEPS)), st.just("plain"), picks, picks),
-    st.tuples(st.sampled_from(list(PURE_STEPS)), st.sampled_from(list(WRAPPERS)), picks, picks),
+    st.tuples(st.sampled_from(list(STEPS)), plain, picks, picks),
+    st.tuples(st.sampled_from(list(PATTERNS)), plain, recent, picks),
+    st.tuples(st.sampled_from(["assert", "write", "read", "noise"]), plain, recent, picks),
+    st.tuples(
+        st.sampled_from([*PURE_STEPS, *PATTERNS]), st.sampled_from(list(WRAPPERS)), picks, picks
+    ),
 )
 programs = st.lists(instructions, min_size=2, max_size=8)
 
@@ -102,6 +116,10 @@ programs = st.lists(instructions, min_size=2, max_size=8)
 class Context:
     def __init__(self, m, x, ids, n):
         self.m, self.ids, self.n, self.draws, self.last_write = m, ids, n, [], tf.constant(0)
+        self.factors = itertools.count(1.0)
+
+    def weight(self):
+        return tf.sin(self.m.w4 * next(self.factors))
 
     def call(self, body):
         return tf.function(body, autograph=False)() if tf.inside_function() else body()
@@ -175,6 +193,7 @@ def answer(model, signature, request):
 @settings(
     max_examples=int(os.environ.get("FINALIZER_RANDOM_GRAPHS", 60)),
     derandomize=True,
+    phases=[Phase.generate],  # The programs are short already, and shrinking takes minutes.
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

@@ -280,3 +280,12 @@ def test_work_behind_a_tf1_assertion_is_cached(rewritten_graph, tf1_control_flow
     outcome = rewritten_graph(build, X)
     assert outcome.products == 0
     assert "too large" in outcome.assert_same_error({"x": X["x"] + 200})
+
+
+def test_a_branch_that_adds_a_tensor_to_its_guarded_copy(rewritten):
+    def serve(m, x):
+        with tf.control_dependencies([tf.debugging.assert_less(x[0, 0], 100.0)]):
+            copy = tf.identity(x)
+        return tf.cond(x[0, 0] < 50, lambda: copy + x, lambda: -x)
+
+    np.testing.assert_allclose(rewritten(AB, serve, X).assert_same(X)["y"], 2 * X["x"])
