@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
 
 import finalizer
+from finalizer.cli import demo, finalize, graft, inspect, predict, publish, serve, verify
 
 app = typer.Typer(
     help="Compute a model's weights-only tensors once, and prove the served answers right.",
@@ -34,11 +33,14 @@ def _options(
     pass
 
 
-for _name in ("demo", "inspect", "finalize", "verify", "publish", "serve", "predict", "graft"):
-    if importlib.util.find_spec(f"finalizer.cli.{_name}"):
-        _module = importlib.import_module(f"finalizer.cli.{_name}")
-        _settings = getattr(_module, "CONTEXT_SETTINGS", None)
-        app.command(_name, context_settings=_settings)(getattr(_module, _name))
+app.command()(demo.demo)
+app.command()(inspect.inspect)
+app.command()(finalize.finalize)
+app.command()(verify.verify)
+app.command()(publish.publish)
+app.command(context_settings=serve.CONTEXT_SETTINGS)(serve.serve)
+app.command()(predict.predict)
+app.command(context_settings=graft.CONTEXT_SETTINGS)(graft.graft)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -28,12 +27,12 @@ from finalizer.storage.files import PathLike, as_path
 from finalizer.storage.saved_model import error_text
 from finalizer.training import best_export
 from finalizer.training.estimator_support import HAS_ESTIMATOR, require_estimator
+from finalizer.training.export_arguments import check_options, existing_extra_files, extra_files
 from finalizer.training.reference_export import read_expressions_in_place
 from finalizer.training.registry import Registry, registry_of
 from finalizer.training.use_cache import build_spec
 
 _Exporter: Any = tf.estimator.Exporter if HAS_ESTIMATOR else object
-_OPTIONS = ("exact", "force", "forbid", "max_growth_bytes", "images", "tolerances")
 
 
 def export_estimator(
@@ -62,10 +61,7 @@ def export_estimator(
         )
     base = as_path(export_base)
     _check_arguments(serving_input_receiver_fn, assets_extra, exports_to_keep, options)
-    extras = {name: as_path(source) for name, source in (assets_extra or {}).items()}
-    for source in extras.values():
-        if not tf.io.gfile.exists(source) or tf.io.gfile.isdir(source):
-            raise InputError(f"assets_extra names {source}, which is not a file. Correct the path.")
+    extras = existing_extra_files(assets_extra)
     prefix = resolve_checkpoint(estimator.model_dir if checkpoint_path is None else checkpoint_path)
 
     with tempfile.TemporaryDirectory(prefix="finalizer-") as scratch:
@@ -253,7 +249,10 @@ def _session_error_behind(error: BaseException | None) -> tf.errors.OpError | No
 
 
 def _check_arguments(
-    receiver_fn: object, assets_extra: object, keep: object, options: Mapping[str, Any]
+    receiver_fn: object,
+    assets_extra: Mapping[str, PathLike] | None,
+    keep: object,
+    options: Mapping[str, Any],
 ) -> None:
     if not callable(receiver_fn):
         raise InputError(
@@ -262,11 +261,5 @@ def _check_arguments(
         )
     if keep is not None and (not isinstance(keep, int) or isinstance(keep, bool) or keep < 1):
         raise InputError(f"exports_to_keep must be 1 or more, or None to keep all; got {keep!r}.")
-    if unknown := sorted(set(options) - set(_OPTIONS)):
-        raise InputError(f"Unknown option {unknown[0]!r}. The options are {', '.join(_OPTIONS)}.")
-    if not isinstance(assets_extra, Mapping | None):
-        raise InputError("assets_extra must be a dict of {name in assets.extra: source file}.")
-    for name in assets_extra or {}:
-        path = PurePosixPath(name if isinstance(name, str) else "")
-        if not path.parts or path.is_absolute() or ".." in path.parts:
-            raise InputError(f"assets_extra names {name!r}. Use a path inside assets.extra.")
+    check_options(options)
+    extra_files(assets_extra)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from finalizer.storage.checkpoint_state import CachedKeys, canonical_path
 from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
 from finalizer.storage.files import PathLike, as_path
 from finalizer.storage.saved_model import error_text
+from finalizer.training.chief import is_chief_by_environment
 from finalizer.training.snapshot import SnapshotComputation
 
 _SCRATCH = ".finalizer-snapshot-"
@@ -60,7 +60,7 @@ class FinalizeHook(tf.compat.v1.train.SessionRunHook):
             )
         is_chief = self._is_chief
         if is_chief is None:
-            is_chief = setup.is_chief and _is_chief_by_environment()
+            is_chief = setup.is_chief and is_chief_by_environment()
         if is_chief:
             # Whatever can be refused is refused now, and not after hours of training.
             self._writer = _FinalWriter(self._folder, session.graph, setup)
@@ -192,19 +192,3 @@ class _FinalWriter:
         finally:
             with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.rmtree(scratch)
-
-
-def _is_chief_by_environment() -> bool:
-    """False if TF_CONFIG makes another task the chief."""
-    try:
-        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-        task, cluster = config.get("task") or {}, config.get("cluster") or {}
-        kind, index = task.get("type", "chief"), int(task.get("index", 0))
-    except (ValueError, AttributeError, TypeError) as error:
-        raise InputError(
-            f"TF_CONFIG is not a valid cluster description ({error}). Correct it, or pass "
-            "is_chief to FinalizeHook."
-        ) from error
-    if kind == "worker" and not {"chief", "master"}.intersection(cluster):
-        return index == 0
-    return kind in ("chief", "master")

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +15,6 @@ from finalizer.release.export import finalize_and_publish
 from finalizer.release.finalize import inspect
 from finalizer.release.input_files import read_inputs
 from finalizer.release.tolerances import checked_tolerances
-from finalizer.rewrite.options import Options
 from finalizer.runtime.errors import InputError
 from finalizer.runtime.meta_graph import signatures_of
 from finalizer.runtime.progress import log
@@ -25,15 +23,18 @@ from finalizer.storage.checkpoint_state import canonical_path
 from finalizer.storage.files import PathLike, as_path, staging_folder
 from finalizer.storage.saved_model import open_saved_model
 from finalizer.storage.versions import check_export_base, contains
-from finalizer.training.finalize_hook import _is_chief_by_environment
+from finalizer.training.chief import is_chief_by_environment
+from finalizer.training.export_arguments import (
+    REWRITE_OPTIONS,
+    check_options,
+    existing_extra_files,
+    extra_files,
+)
 from finalizer.training.keras_inputs import as_specs
 from finalizer.training.model_checkpoint import save_final_checkpoint
 from finalizer.training.model_parts import IS_KERAS_3, Trackable, parts_of
 from finalizer.training.model_saving import save_plain
 from finalizer.training.model_signatures import endpoints_of, given_signatures
-
-_REWRITE_OPTIONS = ("exact", "force", "forbid", "max_growth_bytes")
-_OPTIONS = (*_REWRITE_OPTIONS, "images", "tolerances")
 
 
 def export_model(
@@ -100,9 +101,7 @@ class ModelExport:
         self._base = as_path(self.export_base)
         default = os.path.join(self._base, "checkpoints")
         self._checkpoints = default if self.checkpoint_dir is None else as_path(self.checkpoint_dir)
-        if unknown := sorted(set(self.options) - set(_OPTIONS)):
-            raise InputError(f"Unknown option {unknown[0]!r}. Choose from {', '.join(_OPTIONS)}.")
-        Options(max_growth_bytes=self.options.get("max_growth_bytes"))
+        check_options(self.options)
         if self.signatures is not None and self.input_signature is not None:
             raise InputError(
                 "Give signatures or input_signature, not both. To export the model's own call "
@@ -114,7 +113,7 @@ class ModelExport:
             as_specs(self.input_signature)
         check_export_base(self._base, self.exports_to_keep)
         self._check_checkpoint_dir()
-        self._extra_files()
+        extra_files(self.assets_extra)
 
     def _check_checkpoint_dir(self) -> None:
         if self.checkpoint_dir is not None and not self.save_checkpoint:
@@ -127,19 +126,9 @@ class ModelExport:
                     "Choose a checkpoint_dir that is not a number there."
                 )
 
-    def _extra_files(self) -> dict[str, str]:
-        if not isinstance(self.assets_extra, Mapping | None):
-            raise InputError("assets_extra maps names in assets.extra to files. Pass a dict.")
-        files = {name: as_path(source) for name, source in (self.assets_extra or {}).items()}
-        for name in files:
-            parts = PurePosixPath(name).parts if isinstance(name, str) else ()
-            if not parts or {"/", ".."}.intersection(parts):
-                raise InputError(f"{name!r} is not a path inside assets.extra. Use a relative one.")
-        return files
-
     @property
     def writes(self) -> bool:
-        return _is_chief_by_environment() if self.is_chief is None else self.is_chief
+        return is_chief_by_environment() if self.is_chief is None else self.is_chief
 
     def check_surroundings(self) -> None:
         """Refuses a server that is not there, a missing file, and a folder that is not writable."""
@@ -147,9 +136,7 @@ class ModelExport:
             return
         if self.verify and (self.server != "auto" or self.options.get("images")):
             choose_servers(self.server, self.options.get("images"))
-        for source in self._extra_files().values():
-            if not tf.io.gfile.exists(source) or tf.io.gfile.isdir(source):
-                raise InputError(f"{source}, in assets_extra, is not a file. Correct the path.")
+        existing_extra_files(self.assets_extra)
         for folder in [self._base, *([self._checkpoints] if self.save_checkpoint else [])]:
             with staging_folder(folder):
                 pass
@@ -173,7 +160,7 @@ class ModelExport:
             yield source if self.writes else None
 
     def _complete(self, source: str) -> None:
-        for name, original in self._extra_files().items():
+        for name, original in extra_files(self.assets_extra).items():
             copy = os.path.join(source, "assets.extra", name)
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             tf.io.gfile.copy(original, copy)
@@ -186,7 +173,7 @@ class ModelExport:
         """Raises what an export would raise about its arguments, and leaves nothing behind."""
         with self.plain_export(model, batch_spec) as source:
             if source and (self.options.get("force") or self.options.get("forbid")):
-                inspect(source, **{k: v for k, v in self.options.items() if k in _REWRITE_OPTIONS})
+                inspect(source, **{k: v for k, v in self.options.items() if k in REWRITE_OPTIONS})
 
     def checkpoint(self, model: Any) -> str | None:
         if not self.save_checkpoint:
