@@ -23,6 +23,13 @@ def pytest_runtest_setup(item):
         pytest.skip("TensorFlow 2.15 comes with Keras 2; the other line runs this")
 
 
+@pytest.fixture(autouse=True)
+def forget_the_global_seed():
+    """A seed that one test sets would make the random ops of every later one repeat."""
+    yield
+    tf.random.set_seed(None)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public models and recorded server behaviour, beside the checkout."""

@@ -112,6 +112,7 @@ def reseeded(meta_graph: Any, seed: int) -> Any:
     """A copy whose seeded ops draw other numbers: fresh loads would otherwise agree."""
     changed = copy.deepcopy(meta_graph)
     for node in all_nodes(changed.graph_def):
-        if is_random(node.op) and "seed" in node.attr:
+        # An export leaves out a seed of 0.
+        if is_random(node.op) and ("seed" in node.attr or "seed2" in node.attr):
             node.attr["seed"].i ^= seed
     return changed

@@ -181,7 +181,10 @@ def test_state_that_went_stale_is_caught(serve, read, fault, exported, tmp_path)
         compare(save_module(tmp_path, COUNTER, serve, X, read=(read, {})), exported("counter"))
 
 
-def test_state_is_not_taken_for_randomness(tmp_path):
+@pytest.mark.parametrize("global_seed", [None, 0])
+def test_state_is_not_taken_for_randomness(tmp_path, global_seed):
+    tf.random.set_seed(global_seed)
+
     def export(name, step):
         def serve(m, x):
             return {"y": x * m.count.assign_add(step), "noise": tf.random.normal([2], seed=1)}

@@ -198,4 +198,5 @@ def test_a_transposed_kernel_stays(rewritten, case):
 
 def test_a_kernel_that_stays_transposed_is_not_fused_with_its_bias(rewritten):
     outcome = rewritten(ITEMS, lambda m, x: {"y": scores(m, x) + m.bias, "all": m.items}, X)
-    assert (outcome.products, outcome.count("Fused")) == (1, 0)
+    ops = {node.op for node in outcome.saved.meta_graph.graph_def.node}
+    assert ops & {"AddV2", "BiasAdd"} == {"AddV2"}
