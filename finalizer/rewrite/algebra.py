@@ -60,7 +60,11 @@ class Product:
         node = graph.copy(self.node, [x, kernel])
         attrs: dict[str, Any] = {"_output_shapes": None}
         if node.op == "Einsum":
-            attrs["equation"] = "...i,oi->...o" if transposed else "...i,io->...o"
+            # With its own labels: an ellipsis makes TensorFlow's kernel much slower.
+            inputs, _, output = node.attr("equation").partition("->")
+            given = inputs.partition(",")[0]
+            labels = output[-1] + given[-1] if transposed else given[-1] + output[-1]
+            attrs["equation"] = f"{given},{labels}->{output}"
         else:
             attrs["transpose_b" if node.op == "MatMul" else "adj_y"] = transposed
         node.proto = attributes.changed(node.proto, attrs)

@@ -39,7 +39,7 @@ class Node:
     """`proto` supplies the attributes and device. Copies share it, so replace it to change it.
 
     `owed_to` lists the (pass, origin) rewrites that only pay off if this node is cached.
-    `role` marks where a per-id table's work begins ("rows") and ends ("table").
+    `role` is a pass's mark, such as where a per-id table's work begins ("rows") and ends ("table").
     """
 
     name: str

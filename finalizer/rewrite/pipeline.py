@@ -15,6 +15,7 @@ from finalizer.rewrite.graph import Tensor
 from finalizer.rewrite.model import flatten
 from finalizer.rewrite.options import Options
 from finalizer.rewrite.passes import (
+    flat_products,
     hoist_from_frames,
     hoist_from_functions,
     id_tables,
@@ -22,6 +23,7 @@ from finalizer.rewrite.passes import (
     low_rank,
     matrix_chains,
     scale_shift,
+    tensordot,
 )
 from finalizer.rewrite.plan import Plan, make_plan
 from finalizer.rewrite.report import Changes
@@ -39,11 +41,13 @@ EXACT_PASSES: list[Callable[[Workspace], bool]] = [
     hoist_from_frames.run,
 ]
 ROUNDING_PASSES: list[Callable[[Workspace], bool]] = [
+    tensordot.run,
     low_rank.run,
     matrix_chains.run,
+    id_tables.run,
+    flat_products.run,
     layout.run,
     scale_shift.run,
-    id_tables.run,
 ]
 # These regroup sums and products, which turns an infinite weight into other NaNs.
 _NEED_FINITE_WEIGHTS = (matrix_chains.RULE, scale_shift.RULE)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from finalizer.rewrite import cost
 from finalizer.rewrite import weights as stored_weights
-from finalizer.rewrite.passes import layout
+from finalizer.rewrite.passes import flat_products, layout
 from tests.rewrite.outcome import Outcome
 from tests.small_models import save_graph, save_module, spec, weights
 
@@ -81,6 +81,10 @@ PATTERNS = {
     "look-up times b": lambda c, a, b: tf.gather(c.weight(), c.ids) @ b,
     "batch norm": batch_norm,
     "dense": lambda c, a, b: a @ c.weight(),
+    "tensordot": lambda c, a, b: tf.reshape(
+        tf.tensordot(tf.reshape(a, [2, 2, SIZE]), b, 1), a.shape
+    ),
+    "batched": lambda c, a, b: tf.reshape(tf.reshape(a, [2, 2, SIZE]) @ c.weight(), a.shape),
     "dense transposed": lambda c, a, b: tf.matmul(a, c.weight(), transpose_b=True),
     "scale": lambda c, a, b: c.weight()[0] - a * c.weight()[1],
     "chain": lambda c, a, b: (a @ c.weight() + c.m.w0[1]) @ b,
@@ -140,6 +144,7 @@ def run(program, m, x, ids, n):
 def treat_tiny_weights_as_large(monkeypatch):
     """Else no matrix here would be worth splitting or turning."""
     monkeypatch.setattr(cost, "_SECONDS_PER_EXTRA_PRODUCT", -1)
+    monkeypatch.setattr(flat_products, "_WORTH_RESHAPING_BYTES", 0)
     monkeypatch.setattr(layout, "SMALL_BYTES", 0)
     monkeypatch.setattr(stored_weights, "SMALL_BYTES", 64)
 

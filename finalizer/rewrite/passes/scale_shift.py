@@ -60,7 +60,7 @@ def run(workspace: Workspace) -> bool:
     recipes = {name: _recipe(workspace, chain) for name, chain in chains.items()}
     accepted = []
     for chain in chains.values():
-        if chain.stop_reason:
+        if chain.stop_reason and not chain.scales:
             workspace.accepts(RULE, chain.linear, chain.stop_reason)
         if _gains(chain) and workspace.accepts(
             RULE, chain.linear, _objection(workspace, chain, recipes)
