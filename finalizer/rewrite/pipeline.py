@@ -27,6 +27,7 @@ from finalizer.rewrite.passes import (
 )
 from finalizer.rewrite.plan import Plan, make_plan
 from finalizer.rewrite.report import Changes
+from finalizer.rewrite.simplify import gather_through_handles
 from finalizer.rewrite.weights import Weights
 from finalizer.rewrite.workspace import CACHE, Vetoes, Workspace
 from finalizer.rewrite.write import declared_in, write_saved_model
@@ -88,6 +89,7 @@ def rewrite(source: SavedModel, options: Options, folder: str | None = None) -> 
         os.makedirs(folder)
         weights = Weights(workspace, checkpoint)
         weights.write(variables_prefix(folder), values)
+        gather_through_handles(workspace.graph, changing=workspace.resources.reasons)
         write_saved_model(workspace.model, weights.stored, options.declared, folder)
     return changes
 

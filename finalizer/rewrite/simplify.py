@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import tensorflow as tf
 
 from finalizer.rewrite import ops
@@ -150,3 +152,30 @@ def merge_repeats(graph: Graph, mergeable: set[str]) -> list[tuple[Node, Node]]:
         node.controls = [survivors.get(name, name) for name in node.controls]
     graph.prune()
     return merged
+
+
+def gather_through_handles(graph: Graph, changing: Collection[str]) -> None:
+    """Undoes `read_gathered_variables` where nothing else reads the variable: one op, not three."""
+    users = graph.users()
+    for handle in [node for node in graph.nodes.values() if node.op == "VarHandleOp"]:
+        reads = users[handle.name]
+        gathers = [user for read in reads for user in users[read.name]]
+        if handle.name in changing or any(r.op != "ReadVariableOp" or r.controls for r in reads):
+            continue
+        if graph.anchors.intersection(each.name for each in (handle, *reads)):
+            continue
+        if all(_gathers_rows(graph, gather, reads) for gather in gathers):
+            for gather in gathers:
+                types = {"dtype": gather.attr("Tparams"), "Tindices": gather.attr("Tindices")}
+                graph.replace(gather, "ResourceGather", [handle.tensor, gather.inputs[1]], **types)
+    graph.prune()
+
+
+def _gathers_rows(graph: Graph, node: Node, reads: list[Node]) -> bool:
+    return (
+        node.op == "GatherV2"
+        and not any(graph[name] in reads for name in node.sources()[1:])
+        and bool(graph.constant_value(node.inputs[2]) == 0)
+        and not node.attr("batch_dims")
+        and node.attr("Tindices") in (tf.int32, tf.int64)
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,42 +12,43 @@ from finalizer.serving.servers import choose_servers
 from finalizer.storage.files import folder_bytes
 from finalizer.storage.saved_model import open_saved_model
 
-from .exports import export_variants
-from .timing import interleaved
+from .exports import VARIANTS, export_variants
+from .timing import interleaved, typical
 from .workloads import WORKLOADS
 
 SIGNATURE = "serving_default"
+_LOADS = 7
 
 
 def measure(name: str, server: str, seconds: float) -> dict:
     workload = WORKLOADS[name]()
     with tempfile.TemporaryDirectory() as scratch:
         folders = export_variants(workload, Path(scratch))
-        with contextlib.ExitStack() as stack:
-            models = {
-                v: stack.enter_context(open_saved_model(f).load()) for v, f in folders.items()
-            }
-            feeds = {
-                variant: dict.fromkeys(model.signatures[SIGNATURE].inputs, workload.request)
-                for variant, model in models.items()
-            }
-            calls = {v: functools.partial(m.run, SIGNATURE, feeds[v]) for v, m in models.items()}
-            _require_equal_answers(calls)
-            session = _with_more_rounds_for_the_fast(calls, seconds)
-        with contextlib.ExitStack() as stack:
-            servers = {variant: choose_servers(server)[0] for variant in folders}
-            clients = {v: stack.enter_context(servers[v].serve(str(f))) for v, f in folders.items()}
-            calls = {v: functools.partial(c.predict, feeds[v]) for v, c in clients.items()}
-            _require_equal_answers(calls)
-            grpc = _with_more_rounds_for_the_fast(calls, seconds)
+        feeds = {
+            variant: dict.fromkeys(
+                open_saved_model(folder).meta_graph.signature_def[SIGNATURE].inputs,
+                workload.request,
+            )
+            for variant, folder in folders.items()
+        }
+        servers = {variant: choose_servers(server)[0] for variant in folders}
+
+        def in_session(stack: contextlib.ExitStack, variant: str) -> Callable:
+            model = stack.enter_context(open_saved_model(folders[variant]).load())
+            return functools.partial(model.run, SIGNATURE, feeds[variant])
+
+        def over_grpc(stack: contextlib.ExitStack, variant: str) -> Callable:
+            client = stack.enter_context(servers[variant].serve(folders[variant]))
+            return functools.partial(client.predict, feeds[variant])
+
         starts = {
             variant: functools.partial(load_and_run, folders[variant], feeds[variant])
             for variant in ("by hand", "finalized")
         }
         return {
+            "session": _compare(in_session, seconds),
+            "grpc": _compare(over_grpc, seconds),
             "server": servers["plain"].description,
-            "session": session,
-            "grpc": grpc,
             "bytes": {variant: folder_bytes(str(folder)) for variant, folder in folders.items()},
             "start": interleaved(starts, seconds / 3, warm=False),
         }
@@ -57,11 +59,20 @@ def load_and_run(folder: Path, feed: dict) -> None:
         model.run(SIGNATURE, feed)
 
 
-def _with_more_rounds_for_the_fast(calls: dict, seconds: float) -> dict[str, float]:
-    """A variant that is many times slower would use up the time that the close ones need."""
-    times = interleaved(calls, seconds / 4)
-    close = {name: call for name, call in calls.items() if times[name] < 4 * min(times.values())}
-    return times | interleaved(close, seconds)
+def _compare(start: Callable, seconds: float) -> dict[str, float]:
+    """Two loads of one model can differ by several percent, so each variant is loaded afresh."""
+
+    def once(variants: Sequence[str], seconds: float) -> dict[str, float]:
+        with contextlib.ExitStack() as stack:
+            calls = {variant: start(stack, variant) for variant in variants}
+            _require_equal_answers(calls)
+            return interleaved(calls, seconds)
+
+    times = once(VARIANTS, seconds / 4)
+    # A variant that is many times slower would use up the time that the close ones need.
+    fastest_other = min(times["frozen"], times["by hand"])
+    close = [variant for variant in VARIANTS if times[variant] < 2 * fastest_other]
+    return times | typical([once(close, seconds / _LOADS) for _ in range(_LOADS)])
 
 
 def _require_equal_answers(calls: dict) -> None:

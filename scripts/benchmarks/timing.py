@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 _BURST_SECONDS = 0.02
 
@@ -17,8 +17,9 @@ def seconds_of(call: Callable[[], object]) -> float:
 def interleaved(
     calls: Mapping[str, Callable[[], object]], seconds: float, *, warm: bool = True
 ) -> dict[str, float]:
-    """The median seconds of each call, from short bursts in shuffled rounds.
+    """The typical seconds of each call, from short bursts in shuffled rounds.
 
+    Calls are compared within each round, since the machine's speed jumps between rounds.
     With `warm`, each burst drops its first call, which pays for what the last variant evicted.
     """
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -32,4 +33,16 @@ def interleaved(
             while sum(burst) < _BURST_SECONDS:
                 burst.append(seconds_of(calls[name]))
             times[name].append(statistics.median(burst))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return typical(
+        [dict(zip(times, each, strict=True)) for each in zip(*times.values(), strict=True)]
+    )
+
+
+def typical(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's median share of its round, times the median round."""
+    paces = [statistics.geometric_mean(each.values()) for each in rounds]
+    return {
+        name: statistics.median(each[name] / pace for each, pace in zip(rounds, paces, strict=True))
+        * statistics.median(paces)
+        for name in rounds[0]
+    }

@@ -57,11 +57,11 @@ def test_a_request_only_looks_up(rewritten, monkeypatch, case):
     outcome = rewritten(VARIABLES, TABULATED[case], IDS)
     assert RULE in outcome.rules
     plumbing = {"NoOp", "Const", "_Arg", "_Retval", "Identity", "IdentityN", "StridedSlice"}
-    assert set(outcome.executed()) - plumbing <= {"VarHandleOp", "ReadVariableOp", "GatherV2"}
+    assert set(outcome.executed()) - plumbing <= {"VarHandleOp", "ResourceGather", "GatherV2"}
     outcome.assert_same({"ids": np.arange(304).reshape(38, 8)[::-1] % 300})
     outcome.assert_same({"ids": np.full((1, 8), 299)})
     assert "300" in outcome.assert_same_error({"ids": np.full((1, 8), 300)})
-    outcome.assert_same_error({"ids": np.full((1, 8), -301)})
+    outcome.assert_same_error({"ids": np.full((1, 8), -1)})
 
 
 def test_the_table_ends_where_rows_begin_to_mix(rewritten):
