@@ -55,7 +55,7 @@ def print_changes(report: FinalizeReport) -> None:
             [
                 tensor.name,
                 f"{tensor.dtype}{list(tensor.shape)}",
-                _some(tensor.variables) or "constants",
+                _some(tensor.variables, most=2) or "constants",
                 f"{_flops_text(tensor.flops_saved)}, {size_text(tensor.bytes_read_saved)} read",
                 size_text(tensor.bytes),
             ]

@@ -51,6 +51,11 @@ class CheckpointReader:
                 raise self._unreadable(error) from error
 
     def _unreadable(self, error: Exception) -> InputError:
+        if set(self.prefix) & set("*?["):
+            return InputError(
+                f"Cannot read the checkpoint {self.prefix}: TensorFlow takes *, ? and [ in a path "
+                "for a pattern. Use a path without them."
+            )
         cause = str(getattr(error, "message", error)).strip().splitlines()
         cause = [line for line in cause if line.strip() and not line.startswith("Graph exec")]
         return InputError(

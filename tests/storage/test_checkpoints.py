@@ -50,3 +50,9 @@ def test_an_abandoned_staging_folder_leaves_nothing(tmp_path):
     with staging_folder(str(tmp_path / "a" / "b")) as staging:
         write_checkpoint(f"{staging}/ckpt", TENSORS)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_path_that_tensorflow_takes_for_a_pattern_is_named(tmp_path):
+    write_checkpoint(prefix := str(tmp_path / "run [1]" / "ckpt"), TENSORS)
+    with pytest.raises(InputError, match="for a pattern"):
+        CheckpointReader(prefix)
