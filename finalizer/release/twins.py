@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from finalizer.runtime.meta_graph import Signature, signatures_of
+from finalizer.runtime.meta_graph import CALL_OPS, Signature, node_name, signatures_of
 from finalizer.runtime.private import op_definition
-
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def find_twins(meta_graph: Any) -> dict[str, str]:
@@ -44,7 +42,7 @@ class _Graph:
                 if fed[0].get(left) != fed[1].get(right):
                     return False
                 continue
-            first, second = (self._nodes[t.lstrip("^").partition(":")[0]] for t in (left, right))
+            first, second = (self._nodes[node_name(t)] for t in (left, right))
             if left.partition(":")[2] != right.partition(":")[2]:
                 return False
             if first is not second and (_has_identity(first) or not self._alike(first, second)):
@@ -58,7 +56,7 @@ class _Graph:
             return False
         return all(
             one.attr[key] == other.attr[key]
-            or (one.op in _CALLS and key == "f" and self._same_callee(one, other))
+            or (one.op in CALL_OPS and key == "f" and self._same_callee(one, other))
             for key in keys[0]
         )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,10 +13,9 @@ from finalizer.rewrite.graph import Node, Tensor
 from finalizer.rewrite.model import Model
 from finalizer.rewrite.shapes import Shapes
 from finalizer.runtime.errors import InputError
-from finalizer.runtime.meta_graph import assets_of
 from finalizer.runtime.private import run_unchecked
 from finalizer.runtime.progress import track
-from finalizer.runtime.session import Array, as_array
+from finalizer.runtime.session import Array, as_array, asset_paths
 from finalizer.storage.checkpoints import plain_config
 from finalizer.storage.saved_model import error_text
 
@@ -116,8 +114,8 @@ class _Evaluator:
         source = self._model.source
         if self._init_op:
             paths = {
-                tensor: os.path.join(source.folder, "assets", filename)
-                for tensor, filename in assets_of(source.meta_graph).items()
+                tensor: path
+                for tensor, path in asset_paths(source.folder, source.meta_graph).items()
                 if Tensor.parse(tensor).node in self._names
             }
             self._session.run(self._init_op, paths)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from finalizer.rewrite import ops
 from finalizer.rewrite.graph import Graph, Node
+from finalizer.runtime.meta_graph import VARIABLE_OPS
 
 # Up to this size, a value costs less as a constant than as a variable, and runtimes fold it.
 SMALL_BYTES = 4096
@@ -58,4 +59,4 @@ def from_weights(graph: Graph, fixed: set[str], seeds: Collection[str]) -> set[s
 
 def is_stored(node: Node) -> bool:
     """Whether the node only hands over something that the model holds already."""
-    return node.op in ("Const", "ReadVariableOp") or node.op in ops.VARIABLES | ops.STATIC_TABLES
+    return node.op in ("Const", "ReadVariableOp") or node.op in VARIABLE_OPS | ops.STATIC_TABLES

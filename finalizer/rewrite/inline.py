@@ -7,6 +7,7 @@ import tensorflow as tf
 from finalizer.rewrite import attributes, ops
 from finalizer.rewrite.functions import Body, is_plain
 from finalizer.rewrite.graph import Graph, Node, Tensor
+from finalizer.runtime.meta_graph import CALL_OPS
 
 
 def inline_calls(graph: Graph) -> None:
@@ -29,7 +30,7 @@ def inline_calls(graph: Graph) -> None:
 
 
 def _function_to_inline(graph: Graph, node: Node) -> str | None:
-    if node.op not in ops.CALLS and node.op not in graph.functions:
+    if node.op not in CALL_OPS and node.op not in graph.functions:
         return None
     (name,) = ops.functions_called(node.proto, graph.functions)
     function = graph.functions[name]

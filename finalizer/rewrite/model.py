@@ -12,7 +12,7 @@ from finalizer.rewrite import ops
 from finalizer.rewrite.graph import Graph, Node, Tensor
 from finalizer.rewrite.inline import inline_calls
 from finalizer.runtime.errors import InputError
-from finalizer.runtime.meta_graph import assets_of, init_op_of, signatures_of
+from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of, init_op_of, signatures_of
 from finalizer.runtime.session import variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.saved_model import SavedModel
@@ -139,7 +139,7 @@ def _put_outputs_behind_identities(graph: Graph, fetched: set[Tensor]) -> None:
 
 def _merge_variable_aliases(graph: Graph) -> None:
     first: dict[tuple[str, str, str], Node] = {}
-    variables = [node for node in graph.nodes.values() if node.op in ops.VARIABLES]
+    variables = [node for node in graph.nodes.values() if node.op in VARIABLE_OPS]
     aliases = {}
     for node in sorted(variables, key=lambda node: node.name not in graph.fed):
         survivor = first.setdefault(ops.resource_key(node), node)
@@ -154,7 +154,7 @@ def resources_made_in_functions(graph: Graph) -> set[tuple[str, str, str]]:
         ops.resource_key(Node(proto.name, proto.op, [], [], proto, ("", proto.name)))
         for function in graph.functions_used(graph.nodes.values())
         for proto in function.node_def
-        if proto.op in ops.VARIABLES or "shared_name" in proto.attr
+        if proto.op in VARIABLE_OPS or "shared_name" in proto.attr
     }
 
 
@@ -179,7 +179,7 @@ def _trace_restore(model: Model, restore: str, checkpoint: CheckpointReader) -> 
             continue
         is_assign = node.op in ("Assign", "AssignVariableOp")
         target, value = (_origin_of(graph, each) for each in (node.inputs[0], node.inputs[-1]))
-        if is_assign and target.op in ops.VARIABLES and value.name in model.restored:
+        if is_assign and target.op in VARIABLE_OPS and value.name in model.restored:
             model.variables[target.name] = model.restored[value.name]
             taken_over.append(node)
         else:

@@ -10,15 +10,13 @@ import tensorflow as tf
 
 from finalizer.rewrite.graph import Graph, Node
 from finalizer.runtime import effects
-from finalizer.runtime.meta_graph import called_functions
+from finalizer.runtime.meta_graph import CALL_OPS, called_functions
 from finalizer.runtime.private import op_definition, types_pb2
 
-VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
 READS = effects.VARIABLE_READS | effects.TABLE_READS
 COPIES = frozenset({"Identity", "StopGradient", "PreventGradient"})
 VIEWS = COPIES | {"IdentityN", "Reshape", "ExpandDims", "Squeeze"}
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 GATES = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
@@ -76,7 +74,7 @@ def functions_called(proto: Any, functions: Mapping[str, Any]) -> list[str]:
 def is_compiled(proto: Any, functions: Mapping[str, Any]) -> bool:
     """Whether XLA compiles the node, or the function that it calls."""
     maps = [proto.attr]
-    if proto.op in CALLS or proto.op in functions:
+    if proto.op in CALL_OPS or proto.op in functions:
         maps += [functions[name].attr for name in functions_called(proto, functions)]
     return any(
         any(name in attrs and attrs[name].b for name in _COMPILED_ATTRS)
@@ -87,7 +85,7 @@ def is_compiled(proto: Any, functions: Mapping[str, Any]) -> bool:
 
 def runs_functions(op: str, functions: Mapping[str, Any]) -> bool:
     """Whether the op does nothing but hand its inputs to the functions that it names."""
-    return op in CALLS or op in LOOPS or op in BRANCHES or op in functions
+    return op in CALL_OPS or op in LOOPS or op in BRANCHES or op in functions
 
 
 def only_computes(graph: Graph, node: Node) -> bool:

@@ -11,7 +11,7 @@ from finalizer.rewrite import ops
 from finalizer.rewrite.functions import Body
 from finalizer.rewrite.graph import Graph, Node, Tensor
 from finalizer.rewrite.model import Model, resources_made_in_functions
-from finalizer.runtime.meta_graph import assets_of
+from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
 from finalizer.runtime.private import op_definition
 
 _MUTABLE_TABLES = ("MutableHashTable", "MutableDenseHashTable")
@@ -34,7 +34,7 @@ def classify_resources(model: Model) -> Resources:
     run_by = {name: graph.ancestors(outputs) for name, outputs in model.outputs.items()}
     for node in graph.nodes.values():
         is_table = node.op in ops.STATIC_TABLES or node.op.startswith(_MUTABLE_TABLES)
-        if node.op not in ops.VARIABLES and not is_table:
+        if node.op not in VARIABLE_OPS and not is_table:
             continue
         writers = tracer.writers(node)
         signature = next((name for name, nodes in run_by.items() if writers & nodes), None)
@@ -69,7 +69,7 @@ def _why_table_may_differ(model: Model, writers: set[str]) -> str:
         paths = {
             name
             for name in sources
-            if name in assets or (graph[name].op in ops.VARIABLES and name not in model.variables)
+            if name in assets or (graph[name].op in VARIABLE_OPS and name not in model.variables)
         }
         if writer.op.startswith("InitializeTableFromTextFile"):
             if not paths:

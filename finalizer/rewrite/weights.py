@@ -15,6 +15,7 @@ from finalizer.rewrite.fixed import SMALL_BYTES
 from finalizer.rewrite.graph import Node, Tensor
 from finalizer.rewrite.model import Stored
 from finalizer.rewrite.workspace import Workspace
+from finalizer.runtime.meta_graph import VARIABLE_OPS
 from finalizer.runtime.progress import track
 from finalizer.runtime.session import Array
 from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
@@ -27,7 +28,7 @@ class Weights:
         self._workspace, self._graph, self._source = workspace, workspace.graph, source
         self._taken = set(source.dtypes if source else ())
         self._taken |= {
-            ops.resource_key(n)[2] for n in self._graph.nodes.values() if n.op in ops.VARIABLES
+            ops.resource_key(n)[2] for n in self._graph.nodes.values() if n.op in VARIABLE_OPS
         }
         self._computed: dict[str, Array] = {}
         self.stored: dict[str, Stored] = {}

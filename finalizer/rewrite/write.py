@@ -8,10 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from finalizer.rewrite import ops
 from finalizer.rewrite.graph import Graph, Node, Tensor
 from finalizer.rewrite.model import Model, Stored
-from finalizer.runtime.meta_graph import ASSETS_COLLECTION, INIT_COLLECTION, signatures_of
+from finalizer.runtime.meta_graph import (
+    ASSETS_COLLECTION,
+    INIT_COLLECTION,
+    VARIABLE_OPS,
+    signatures_of,
+)
 from finalizer.runtime.private import saved_model_pb2, saver_pb2, variable_pb2
 from finalizer.storage.files import copy_folder
 
@@ -80,7 +84,7 @@ def _add_saver(model: Model, stored: Mapping[str, Stored], meta_graph: Any) -> N
     assigns, values, others = [], [], []
     for index, (name, each) in enumerate(stored.items()):
         node, restored = graph[name], Tensor(reader.name, index)
-        if node.op in ops.VARIABLES:
+        if node.op in VARIABLE_OPS:
             assign, value = _assign_and_read(graph, node, restored, each.dtype)
             assigns.append(assign.name)
             values.append(value)

@@ -10,6 +10,9 @@ import tensorflow as tf
 
 from finalizer.runtime.private import meta_graph_pb2
 
+VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
+CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
 INIT_SIGNATURE = "__saved_model_init_op"
 _TRAIN_SIGNATURE = "__saved_model_train_op"
 INIT_COLLECTION = "saved_model_main_op"

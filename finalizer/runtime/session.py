@@ -21,6 +21,12 @@ def variables_prefix(folder: str) -> str:
     return os.path.join(folder, "variables", "variables")
 
 
+def asset_paths(folder: str, meta_graph: Any) -> dict[str, str]:
+    """The path that a loader feeds to each asset's tensor."""
+    assets = assets_of(meta_graph)
+    return {tensor: os.path.join(folder, "assets", name) for tensor, name in assets.items()}
+
+
 class SessionModel:
     """A loaded model. Safe to run from several threads. Failures are `tf.errors.OpError`."""
 
@@ -38,10 +44,7 @@ class SessionModel:
             raise
 
     def _initialize(self, folder: str) -> None:
-        assets = {
-            tensor: os.path.join(folder, "assets", filename)
-            for tensor, filename in assets_of(self.meta_graph).items()
-        }
+        assets = asset_paths(folder, self.meta_graph)
         saver, prefix = self.meta_graph.saver_def, variables_prefix(folder)
         if saver.restore_op_name and tf.io.gfile.exists(f"{prefix}.index"):
             self._session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: prefix})

@@ -12,9 +12,9 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from finalizer.runtime.errors import InputError
-from finalizer.runtime.meta_graph import all_nodes, assets_of
+from finalizer.runtime.meta_graph import VARIABLE_OPS, all_nodes
 from finalizer.runtime.private import op_definition, saved_model_pb2
-from finalizer.runtime.session import SessionModel, variables_prefix
+from finalizer.runtime.session import SessionModel, asset_paths, variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import GRAPH_FILES, PathLike, as_path
 
@@ -157,8 +157,7 @@ def _check_ops(model: SavedModel) -> None:
 def _check_variables(model: SavedModel) -> None:
     prefix = variables_prefix(model.folder)
     if not tf.io.gfile.exists(f"{prefix}.index"):
-        variable_ops = ("VarHandleOp", "VariableV2", "Variable")
-        has_variables = any(node.op in variable_ops for node in model.meta_graph.graph_def.node)
+        has_variables = any(node.op in VARIABLE_OPS for node in model.meta_graph.graph_def.node)
         if has_variables and model.meta_graph.saver_def.restore_op_name:
             raise InputError(
                 f"{model.folder} has variables, but {prefix}.index is missing. "
@@ -191,8 +190,8 @@ def _check_assets(model: SavedModel) -> None:
     nodes = all_nodes(model.meta_graph.graph_def)
     if not any("File" in node.op and node.op != "ShardedFilename" for node in nodes):
         return  # It lists assets but opens none, and servers load it without them.
-    for filename in assets_of(model.meta_graph).values():
-        if not tf.io.gfile.exists(path := os.path.join(model.folder, "assets", filename)):
+    for path in asset_paths(model.folder, model.meta_graph).values():
+        if not tf.io.gfile.exists(path):
             raise InputError(
                 f"The asset {path} is missing. Copy the whole model folder, or export it again."
             )

@@ -7,10 +7,9 @@ from collections.abc import Collection, Container, Iterable, Iterator
 import tensorflow as tf
 
 from finalizer.runtime import effects
-from finalizer.runtime.meta_graph import called_functions
+from finalizer.runtime.meta_graph import VARIABLE_OPS, called_functions
 from finalizer.runtime.private import op_definition
 
-VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 _TABLE_OPS = frozenset(
     f"{kind}{version}"
     for kind in (

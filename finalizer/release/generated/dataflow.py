@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from finalizer.runtime.meta_graph import CALL_OPS, VARIABLE_OPS
 from finalizer.runtime.private import op_definition
 from finalizer.runtime.session import Array, as_array
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MAX_CALL_DEPTH = 64
 
 Stack = tuple[tuple[str, str], ...]
@@ -175,7 +175,7 @@ class Dataflow:
             return [], 0
         if node.op in self._functions:
             return [node.op], 0
-        if op in _CALLS or op == "While":
+        if op in CALL_OPS or op == "While":
             return [node.attr["body" if op == "While" else "f"].func.name], 0
         if op == "If":
             return [node.attr[key].func.name for key in ("then_branch", "else_branch")], 1
@@ -186,7 +186,7 @@ class Dataflow:
 
 def stored_shape(node: Any, port: int = 0) -> list[int]:
     """The shape that a node records for an output, or for the variable that it names."""
-    if node.op in ("VarHandleOp", "VariableV2", "Variable"):
+    if node.op in VARIABLE_OPS:
         shape = node.attr["shape"].shape
     elif node.op == "Const":
         shape = node.attr["value"].tensor.tensor_shape

@@ -69,11 +69,6 @@ class Hints:
     rank: int | None = None  # Rank and last dimension that the first layer wants.
     width: int | None = None
 
-    @property
-    def table_size(self) -> int:
-        """How many different values it takes to reach every row that this input can reach."""
-        return max([*self.rows, sum(map(len, self.keys)), self.buckets])
-
 
 class HintFinder:
     def __init__(self, model: SavedModel) -> None:

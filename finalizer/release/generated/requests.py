@@ -15,7 +15,7 @@ import tensorflow as tf
 from finalizer.release.generated.dataflow import stored_shape
 from finalizer.release.generated.hints import HintFinder, Hints
 from finalizer.release.generated.values import KINDS, Kind, Values
-from finalizer.runtime.meta_graph import Port, Signature, reachable_nodes
+from finalizer.runtime.meta_graph import VARIABLE_OPS, Port, Signature, reachable_nodes
 from finalizer.runtime.session import Arrays
 from finalizer.storage.saved_model import SavedModel
 
@@ -196,7 +196,7 @@ class RequestSource:
     @functools.cached_property
     def weight_sizes(self) -> list[int]:
         """The sizes found in the weights' shapes: an input's unknown one is often among them."""
-        ops = ("VarHandleOp", "VariableV2", "Variable", "Const")
+        ops = VARIABLE_OPS | {"Const"}
         nodes = [node for node in self._model.meta_graph.graph_def.node if node.op in ops]
         return list(dict.fromkeys(s for node in nodes for s in stored_shape(node) if s > 1))
 
