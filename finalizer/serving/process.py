@@ -22,6 +22,8 @@ from finalizer.serving.client import Client
 
 CHECK_TIMEOUT_SECONDS = 600.0
 
+# The command sets these to quieten TensorFlow. A server that inherits them logs no cause.
+_LOG_SILENCERS = ("TF_CPP_MIN_LOG_LEVEL", "GRPC_VERBOSITY")
 _NEVER_LOADS = re.compile("No versions of servable|Could not find base path|Waiting for a version")
 _CAUSE = re.compile(r"\berror\b|\bfailed\b|\bfail:|^F\d{4} |: [EF] |illegal instr", re.IGNORECASE)
 _NOISE = re.compile(r"cuda|cudnn|cufft|cublas|cuInit", re.IGNORECASE)
@@ -58,6 +60,7 @@ class ServerProcess:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
+            env={name: value for name, value in os.environ.items() if name not in _LOG_SILENCERS},
             start_new_session=True,
         )
         return self

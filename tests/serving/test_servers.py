@@ -185,6 +185,16 @@ def test_a_failed_start_shows_the_cause(path, model, script, words):
     assert "noise" not in str(caught.value)
 
 
+@pytest.mark.parametrize("name, value", [("TF_CPP_MIN_LOG_LEVEL", "3"), ("GRPC_VERBOSITY", "NONE")])
+def test_our_own_quiet_does_not_hide_the_cause(path, model, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OTHER_SETTING", "kept")
+    path(f'[ -z "${name}" ] && echo "E Loading failed, $OTHER_SETTING"; exit 255')
+    (server,) = choose_servers("binary")
+    with pytest.raises(CheckError, match="Loading failed, kept"), server.serve(model("times1")):
+        pass
+
+
 def test_the_command_serves_on_loopback_until_sigterm(model):
     flags = ["--model_name", "m", "--model_base_path", model("times3").parent, "--port", "0"]
     command = [sys.executable, "-m", "finalizer", "serve", *flags]
