@@ -100,6 +100,13 @@ def only_computes(graph: Graph, node: Node) -> bool:
     )
 
 
+def gathers_rows(graph: Graph, node: Node) -> bool:
+    """Whether the node picks whole rows of its first input, by the ids in its second."""
+    if node.op not in ("GatherV2", "Gather") or node.attr("batch_dims"):
+        return False
+    return all(graph.constant_value(axis) == 0 for axis in node.inputs[2:])
+
+
 def first_argument(node: Node) -> int:
     """Which input is the first argument of the node's functions: a branch has a selector first."""
     return 1 if node.op in BRANCHES else 0

@@ -164,18 +164,17 @@ def gather_through_handles(graph: Graph, changing: Collection[str]) -> None:
             continue
         if graph.anchors.intersection(each.name for each in (handle, *reads)):
             continue
-        if all(_gathers_rows(graph, gather, reads) for gather in gathers):
+        if all(_can_use_handle(graph, gather, reads) for gather in gathers):
             for gather in gathers:
                 types = {"dtype": gather.attr("Tparams"), "Tindices": gather.attr("Tindices")}
                 graph.replace(gather, "ResourceGather", [handle.tensor, gather.inputs[1]], **types)
     graph.prune()
 
 
-def _gathers_rows(graph: Graph, node: Node, reads: list[Node]) -> bool:
+def _can_use_handle(graph: Graph, node: Node, reads: list[Node]) -> bool:
     return (
         node.op == "GatherV2"
         and not any(graph[name] in reads for name in node.sources()[1:])
-        and bool(graph.constant_value(node.inputs[2]) == 0)
-        and not node.attr("batch_dims")
+        and ops.gathers_rows(graph, node)
         and node.attr("Tindices") in (tf.int32, tf.int64)
     )

@@ -22,9 +22,10 @@ def interleaved(
     Calls are compared within each round, since the machine's speed jumps between rounds.
     With `warm`, each burst drops its first call, which pays for what the last variant evicted.
     """
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    rounds: list[dict[str, float]] = []
     order, shuffler, end = list(calls), random.Random(0), time.perf_counter() + seconds
-    while time.perf_counter() < end or min(map(len, times.values())) < 5:
+    while time.perf_counter() < end or len(rounds) < 5:
+        times = dict.fromkeys(calls, 0.0)  # In the caller's order, not the shuffled one.
         shuffler.shuffle(order)
         for name in order:
             if warm:
@@ -32,10 +33,9 @@ def interleaved(
             burst = [seconds_of(calls[name])]
             while sum(burst) < _BURST_SECONDS:
                 burst.append(seconds_of(calls[name]))
-            times[name].append(statistics.median(burst))
-    return typical(
-        [dict(zip(times, each, strict=True)) for each in zip(*times.values(), strict=True)]
-    )
+            times[name] = statistics.median(burst)
+        rounds.append(times)
+    return typical(rounds)
 
 
 def typical(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from finalizer.release.generated.dataflow import Dataflow, Use, Value, attribute
-from finalizer.runtime.meta_graph import assets_of
-from finalizer.runtime.session import Array, variables_prefix
+from finalizer.runtime.session import Array, asset_paths, variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.saved_model import SavedModel
 
@@ -75,8 +73,8 @@ class HintFinder:
         self.flow = Dataflow(model.meta_graph.graph_def)
         self._model = model
         self._assets = {
-            self.flow.value(tensor): os.path.join(model.folder, "assets", filename)
-            for tensor, filename in assets_of(model.meta_graph).items()
+            self.flow.value(tensor): path
+            for tensor, path in asset_paths(model.folder, model.meta_graph).items()
         }
         self._hints: dict[Value, Hints] = {}
         self._keys: dict[Value, list[Array]] = {}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from finalizer.rewrite import attributes, cost
+from finalizer.rewrite import attributes, cost, ops
 from finalizer.rewrite.algebra import Builder, take_over
 from finalizer.rewrite.graph import Node, Tensor
 from finalizer.rewrite.rowwise import why_not_row_wise
@@ -63,11 +63,9 @@ def run(workspace: Workspace) -> bool:
 
 
 def _as_lookup(workspace: Workspace, node: Node) -> _Region | None:
-    if node.op not in ("GatherV2", "Gather") or node.attr("batch_dims"):
+    if not ops.gathers_rows(workspace.graph, node) or not workspace.is_fixed(node.inputs[0]):
         return None
-    table, ids, *axis = node.inputs
-    if not workspace.is_fixed(table) or (axis and workspace.graph.constant_value(axis[0]) != 0):
-        return None
+    table, ids = node.inputs[:2]
     shape, leading = workspace.shapes.full(table), workspace.shapes.rank(ids)
     return _Region(ids, shape[0], leading) if shape and shape[0] and leading else None
 
