@@ -11,7 +11,7 @@ from finalizer.release.build import FinalizeReport, build_and_check, relabelled
 from finalizer.release.gate import apply_gate
 from finalizer.release.publish import publish_staged, version_record
 from finalizer.rewrite.options import RewriteOptions
-from finalizer.storage.files import PathLike, as_path, staging_folder
+from finalizer.storage.files import PathLike, as_path, copy_folder, staging_folder
 from finalizer.storage.saved_model import open_saved_model
 from finalizer.storage.version_record import REPORT_FILE
 from finalizer.storage.versions import check_export_base
@@ -28,7 +28,10 @@ def finalize_and_publish(
     made_from: str = "",
     step: int | None = None,
 ) -> str:
-    """Returns the version folder. `made_from` names the checkpoint or model behind `source`."""
+    """Returns the version folder. `made_from` names the checkpoint or model behind `source`.
+
+    `reference`, or else `source`, is an export that caches nothing. A copy is kept for refreshes.
+    """
     model, base = open_saved_model(source), as_path(export_base)
     check_export_base(base, keep)
     with staging_folder(base) as staging:
@@ -42,8 +45,15 @@ def finalize_and_publish(
         record = version_record(made_from, step, report.check, report.reduced_precision)
         requests = checked.requests if checked else []
         is_given = checks is not None and checks.inputs is not None
+        copy_folder(as_path(reference or source), plain := os.path.join(staging, "plain"))
         version = publish_staged(
-            staged, base, record, requests=requests, keep=keep, replace_warmup=is_given
+            staged,
+            base,
+            record,
+            requests=requests,
+            keep=keep,
+            replace_warmup=is_given,
+            plain_export=plain,
         )
     log.info(
         "Exported %s: %d tensors declared, %d more cached, %d rewrites, %s. %s",

@@ -148,11 +148,12 @@ def publish_staged(
     requests: Requests,
     keep: int | None = None,
     replace_warmup: bool = False,
+    plain_export: str | None = None,
 ) -> str:
     """Publishes an already checked folder that was made inside `staging_folder(export_base)`."""
     staged, base = as_path(staged_folder), as_path(export_base)
     _add_warmup(staged, requests, replace=replace_warmup)
-    return _make_version(staged, base, record, keep, ())
+    return _make_version(staged, base, record, keep, (), plain_export)
 
 
 def version_record(
@@ -173,9 +174,14 @@ def _add_warmup(staged: str, requests: Requests, *, replace: bool) -> str:
 
 
 def _make_version(
-    staged: str, base: str, record: VersionRecord, keep: int | None, originals: tuple[str, ...]
+    staged: str,
+    base: str,
+    record: VersionRecord,
+    keep: int | None,
+    originals: tuple[str, ...],
+    plain_export: str | None = None,
 ) -> str:
-    version = add_version(staged, base, record)
+    version = add_version(staged, base, record, plain_export)
     if keep is not None:
         remove_old_versions(base, keep, spare=(version, *originals))
     return version

@@ -29,6 +29,7 @@ class VersionRecord:
 
     A rollback is a copy of the version `restores`, made while `replaces` was the newest.
     `rejected` lists the versions that it and the rollbacks before it have left behind.
+    `plain_export` names the kept export that the model was made from.
     """
 
     number: int | None = None
@@ -41,6 +42,7 @@ class VersionRecord:
     replaces: int | None = None
     rejected: list[int] = field(default_factory=list)
     reduced_precision: list[str] = field(default_factory=list)
+    plain_export: str | None = None
 
 
 def write_record(staged: str, record: VersionRecord, number: int) -> None:
@@ -55,10 +57,15 @@ def write_record(staged: str, record: VersionRecord, number: int) -> None:
         json.dump(content, file, indent=2)
 
 
+def own_record(version: str, number: int) -> VersionRecord | None:
+    """None if there is none, or if it came along in a copy of another version."""
+    stored = _stored_record(version)
+    return stored if stored and stored.number == number else None
+
+
 def read_record(version: str, number: int) -> VersionRecord:
     """Without a record of its own, what the version's other files tell."""
-    stored = _stored_record(version)
-    if stored and stored.number == number:  # Else it came along in a copy of another version.
+    if stored := own_record(version, number):
         return stored
     check, runtimes = None, []
     with contextlib.suppress(InputError, KeyError, TypeError):

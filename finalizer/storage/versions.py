@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import uuid
@@ -11,8 +12,11 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
+from finalizer.storage import plain_exports
 from finalizer.storage.files import (
     GRAPH_FILES,
+    PathLike,
+    as_path,
     check_destination,
     is_local,
     list_folder,
@@ -22,7 +26,7 @@ from finalizer.storage.files import (
 from finalizer.storage.links import holds, places_behind
 from finalizer.storage.numbering import highest_number, locked, record_number
 from finalizer.storage.saved_model import is_saved_model
-from finalizer.storage.version_record import VersionRecord, write_record
+from finalizer.storage.version_record import VersionRecord, own_record, write_record
 
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+\s*")  # What TF Serving takes for a version, file or folder.
 _LARGEST = 2**63 - 1
@@ -44,6 +48,26 @@ def list_models(export_base: str) -> list[tuple[int, str]]:
     return [each for each in list_versions(export_base) if is_saved_model(each[1])]
 
 
+def plain_export_of(version_folder: PathLike) -> str | None:
+    """The plain export that an exporter made this version from, or None if none was kept."""
+    given = as_path(version_folder)
+    for version in (
+        (os.path.abspath(given), os.path.realpath(given)) if is_local(given) else [given]
+    ):
+        base, name = os.path.split(version)
+        if _NUMBER.fullmatch(name):
+            path = plain_exports.path_of(base, _plain_export_name(version, int(name)))
+            if path and is_saved_model(path):
+                return path
+    return None
+
+
+def _plain_export_name(version: str, number: int) -> str | None:
+    with contextlib.suppress(InputError):
+        return (own_record(version, number) or VersionRecord()).plain_export
+    return None
+
+
 def check_keep(keep: object, option: str = "keep") -> None:
     if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
         raise InputError(f"{option} must be 1 or more, or None to keep all; got {keep!r}.")
@@ -63,25 +87,46 @@ def check_export_base(export_base: str, keep: int | None = None) -> None:
     highest_number(export_base)
 
 
-def add_version(staged: str, export_base: str, record: VersionRecord) -> str:
-    """Moves a finished local folder to a number that the base never had. Returns its path."""
+def add_version(
+    staged: str, export_base: str, record: VersionRecord, plain_export: str | None = None
+) -> str:
+    """Moves a finished local folder to a number that the base never had. Returns its path.
+
+    `plain_export` is staged too, and is moved first.
+    """
     with locked(export_base):
         if record.replaces is not None and _newest_model(export_base) != record.replaces:
             raise InputError(
                 f"The versions of {export_base} changed during the rollback, so it was not made. "
                 "See `finalizer versions`, and roll back again if that is still needed."
             )
-        number = highest_number(export_base)
-        while True:
-            number = max([number, *(existing for existing, _ in list_versions(export_base))]) + 1
-            if number > _LARGEST:
-                raise InputError(f"{export_base} has had the largest version. Use another base.")
-            write_record(staged, record, number)
-            record_number(export_base, number)  # First: a crash may skip a number, not repeat it.
-            destination = os.path.join(export_base, str(number))
-            with contextlib.suppress(FileExistsError):  # A writer that takes no lock was faster.
-                move_into_place(staged, destination)
-                return destination
+        number, kept = _take_number(export_base, highest_number(export_base)), None
+        if plain_export:
+            record = dataclasses.replace(record, plain_export=plain_exports.new_name(number))
+            kept = plain_exports.path_of(export_base, record.plain_export)
+        try:
+            if plain_export and kept:
+                tf.io.gfile.makedirs(os.path.dirname(kept))
+                move_into_place(plain_export, kept)
+            while True:
+                write_record(staged, record, number)
+                destination = os.path.join(export_base, str(number))
+                with contextlib.suppress(FileExistsError):  # A writer without the lock was faster.
+                    move_into_place(staged, destination)
+                    return destination
+                number = _take_number(export_base, number)
+        except Exception:
+            if kept:
+                remove_tree(kept)
+            raise
+
+
+def _take_number(export_base: str, above: int) -> int:
+    number = max([above, *(existing for existing, _ in list_versions(export_base))]) + 1
+    if number > _LARGEST:
+        raise InputError(f"{export_base} has had the largest version. Use another base.")
+    record_number(export_base, number)  # Before its use: a crash may skip a number, not repeat it.
+    return number
 
 
 def _newest_model(export_base: str) -> int | None:
@@ -92,13 +137,23 @@ def remove_old_versions(export_base: str, keep: int, *, spare: tuple[str, ...] =
     """Deletes all but the newest `keep` models, except those that `spare` or a kept one needs."""
     with locked(export_base):
         for path in _old_versions(export_base, keep, spare):
-            try:
-                _remove(path)
-            except (FileNotFoundError, tf.errors.NotFoundError):
-                continue  # Someone else removed it.
-            except (OSError, tf.errors.OpError) as error:
-                cause = getattr(error, "strerror", error)
-                log.warning("The new version is published, but %s was not removed: %s", path, cause)
+            _try_to_remove(path)
+        left = list_versions(export_base)
+        names = {_plain_export_name(path, number) for number, path in left}
+        places = [place for path in spare for place in places_behind(path)]
+        for path in plain_exports.unused(export_base, dict(left), names):
+            if not any(holds(path, place) for place in places):
+                _try_to_remove(path)
+
+
+def _try_to_remove(path: str) -> None:
+    try:
+        _remove(path)
+    except (FileNotFoundError, tf.errors.NotFoundError):
+        return  # Someone else removed it.
+    except (OSError, tf.errors.OpError) as error:
+        cause = getattr(error, "strerror", error)
+        log.warning("The new version is published, but %s was not removed: %s", path, cause)
 
 
 def _old_versions(export_base: str, keep: int, spare: tuple[str, ...]) -> list[str]:

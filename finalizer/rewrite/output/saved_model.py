@@ -19,7 +19,8 @@ from finalizer.runtime.meta_graph import (
     signatures_of,
 )
 from finalizer.runtime.protos import saved_model_pb2, saver_pb2, variable_pb2
-from finalizer.storage.files import copy_folder
+from finalizer.storage.files import copy_folder, remove_tree
+from finalizer.storage.version_record import RECORD_FILE, REPORT_FILE
 
 # The number is the format's version. The value lists the declared checkpoint keys.
 DECLARED_COLLECTION = "finalizer/declared/1"
@@ -82,6 +83,8 @@ def carry_files(source: str, folder: str) -> None:
         if tf.io.gfile.exists(path := os.path.join(source, name)):
             copy = tf.io.gfile.copy if name in _CARRIED_FILES else copy_folder
             copy(path, os.path.join(folder, name))
+    for name in (RECORD_FILE, REPORT_FILE):  # They describe the source, and not its copy.
+        remove_tree(os.path.join(folder, name))
 
 
 def _add_saver(model: Model, stored: Mapping[str, Stored], meta_graph: Any) -> None:

@@ -121,7 +121,7 @@ def export_estimator(
 
         source, declarations = export("cached", caching=True)
         reference = None
-        if verify and declarations.entries:
+        if declarations.entries:
             reference, live = export("reference", caching=False)
             read_expressions_in_place(reference, live)
         step = stored_step(checkpoint)

@@ -19,7 +19,7 @@ def test_the_pipeline_and_the_scripted_export(tmp_path, monkeypatch, capsys):
     printed = run("example_estimator.py", tmp_path / "model")
     assert float(printed["Evaluation loss"]) < 0.01
     assert_fresh(printed["Final checkpoint"], 300)
-    assert len(list(Path(printed["Best exports"]).iterdir())) == 2
+    assert len(list(Path(printed["Best exports"]).glob("[!.]*"))) == 2
 
     version = run("example_export.py", tmp_path / "model", tmp_path / "served")["Published"]
     assert_close(exported_variables(version)["C"], stored(tmp_path / "model")["C"])

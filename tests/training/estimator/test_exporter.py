@@ -57,7 +57,7 @@ def exporter(**options):
 
 
 def versions(base):
-    return sorted(base.iterdir(), key=lambda path: int(path.name)) if base.exists() else []
+    return sorted(base.glob("[!.]*"), key=lambda path: int(path.name))
 
 
 def matmuls(version):

@@ -67,7 +67,7 @@ def test_each_fit_saves_a_checkpoint_and_publishes_a_checked_version(tmp_path):
         assert_serves(callback.export_path, model)
         checkpoints.append((callback.checkpoint_path, model.get_weights()))
 
-    assert sorted(os.listdir(tmp_path / "base")) == ["1", "2"]
+    assert sorted(os.listdir(tmp_path / "base")) == [".plain-exports", "1", "2"]
     first, second = finalizer.versions(tmp_path / "base").versions
     assert [first.source, second.source] == [path for path, _ in checkpoints]
     assert 0 < 2 * first.step == second.step == int(model.optimizer.iterations.numpy())
@@ -115,7 +115,7 @@ def test_two_of_them_in_a_list_that_is_used_twice(tmp_path):
         fit(model, callbacks)
         for name in "ab":
             assert_serves(tmp_path / name / number, model)
-    assert sorted(os.listdir(tmp_path / "a")) == ["1", "2"]
+    assert sorted(os.listdir(tmp_path / "a")) == [".plain-exports", "1", "2"]
 
 
 @pytest.mark.keras3
@@ -298,7 +298,7 @@ def test_of_two_workers_only_the_chief_exports(tmp_path):
             each.wait()
 
     assert printed == [str(tmp_path / "base" / "1"), "None"]
-    assert sorted(os.listdir(tmp_path / "base")) == ["1", "checkpoints"]
+    assert sorted(os.listdir(tmp_path / "base")) == [".plain-exports", "1", "checkpoints"]
     kernel, bias, gamma, beta, mean, variance = np.load(tmp_path / "0.npz").values()
     expected = (X @ kernel + bias - mean) / np.sqrt(variance + 1e-3) * gamma + beta
     assert_close(answers(printed[0], {"x": X})["output_0"], expected)

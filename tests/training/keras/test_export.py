@@ -51,7 +51,7 @@ def test_a_module_is_checkpointed_finalized_checked_and_published(tmp_path):
     version = export_model(model, tmp_path, server="embedded")
 
     assert version == str(tmp_path / "1")
-    assert sorted(os.listdir(tmp_path)) == ["1", "checkpoints"]
+    assert sorted(os.listdir(tmp_path)) == [".plain-exports", "1", "checkpoints"]
     assert_close(answers(version, {"x": X})["y"], model.expected())
     assert sum(n for op, n in executed(version, {"x": X}).items() if "MatMul" in op) == 1
     report = json.loads(Path(version, "assets.extra", "finalizer_report.json").read_text())
