@@ -1,0 +1,1 @@
+"""A differential fuzzer: finalized programs against their sources, in stock TensorFlow."""
