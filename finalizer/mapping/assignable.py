@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,28 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.runtime.session import Array
 
-ONLY_ROWS_GROW = "Only the first dimension may differ, and only by growing"
+ONLY_ONE_AXIS = "Only the dimension that ids index may differ, and it cannot be empty"
 
 
-def shape_fits(given: tuple[int, ...], shape: tuple[int, ...], may_grow: bool) -> bool:
-    """With `may_grow`, the first dimension may be larger."""
-    return given == shape or (may_grow and bool(shape) and given > shape and given[1:] == shape[1:])
+def shape_fits(given: tuple[int, ...], shape: tuple[int, ...], may_resize: bool) -> bool:
+    """With `may_resize`, one dimension may differ."""
+    if given == shape or not may_resize or len(given) != len(shape):
+        return given == shape
+    return all(given) and sum(map(operator.ne, given, shape)) == 1
 
 
-def fit_value(value: Any, shape: tuple[int, ...], dtype: tf.DType, may_grow: bool = False) -> Array:
+def fit_value(
+    value: Any, shape: tuple[int, ...], dtype: tf.DType, may_resize: bool = False
+) -> Array:
     """A new array of this shape and dtype. Floats may be rounded; nothing else may be lost."""
     try:
         array = np.array(value, dtype=object) if dtype == tf.string else np.array(value)
     except (ValueError, TypeError, NotImplementedError) as error:
         raise InputError(f"the value is not an array or a number ({error})") from error
-    if not shape_fits(array.shape, shape, may_grow):
+    if not shape_fits(array.shape, shape, may_resize):
         raise InputError(
             f"the value has shape {array.shape}, and the variable has shape {shape}"
-            + (f". {ONLY_ROWS_GROW}" if may_grow else "")
+            + (f". {ONLY_ONE_AXIS}" if may_resize else "")
         )
     wrong_dtype = InputError(
         f"the value has dtype {array.dtype}, which the variable's dtype {dtype.name} cannot hold"

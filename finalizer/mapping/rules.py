@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from finalizer.base.errors import InputError
-from finalizer.mapping.assignable import ONLY_ROWS_GROW, shape_fits
+from finalizer.mapping.assignable import ONLY_ONE_AXIS, shape_fits
 from finalizer.mapping.catalog import (
     Entry,
     closest_names,
@@ -94,13 +94,13 @@ def make_plan(
     rules: Iterable[Rule],
     targets: Sequence[Entry],
     *,
-    may_grow: bool = False,
+    may_resize: bool = False,
     unread: Sequence[Entry] = (),
 ) -> LoadPlan:
     """Reads no weights. Collects every problem, and raises none.
 
-    With `may_grow`, a source may have more rows. `unread` are stored variables that are no
-    targets, since no signature reads them.
+    With `may_resize`, a source may have more or fewer rows. `unread` are stored variables that are
+    no targets, since no signature reads them.
     """
     plan = LoadPlan()
     opened: dict[str, tuple[str, list[Entry]]] = {}
@@ -131,7 +131,7 @@ def make_plan(
                     f"{target.path} is mapped twice, an overlap: by {rival} and by {rule}. "
                     "Narrow one of them."
                 )
-            plan.problems += _misfits(rule, source, target, may_grow)
+            plan.problems += _misfits(rule, source, target, may_resize)
             plan.loads[target.key] = Load(
                 target.key, prefix, source.key, source.shape, target.dtype.name
             )
@@ -271,16 +271,16 @@ def _unique_pairs(sources: _View, targets: _View) -> list[tuple[Entry, Entry]]:
     ]
 
 
-def _misfits(rule: Rule, source: Entry, target: Entry, may_grow: bool) -> list[str]:
+def _misfits(rule: Rule, source: Entry, target: Entry, may_resize: bool) -> list[str]:
     compared = {
         "shape": (target.shape, source.shape),
         "dtype": (target.dtype.name, source.dtype.name),
     }
-    if shape_fits(source.shape, target.shape, may_grow):
+    if shape_fits(source.shape, target.shape, may_resize):
         del compared["shape"]
     return [
         f"{target.path} has {what} {ours}, but {source.path} in {rule.checkpoint} has "
-        f"{what} {theirs}.{f' {ONLY_ROWS_GROW}.' if may_grow and what == 'shape' else ''}"
+        f"{what} {theirs}.{f' {ONLY_ONE_AXIS}.' if may_resize and what == 'shape' else ''}"
         for what, (ours, theirs) in compared.items()
         if ours != theirs
     ]

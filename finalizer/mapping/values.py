@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from finalizer.base.errors import InputError
 from finalizer.mapping.assignable import fit_value
 from finalizer.mapping.catalog import Entry, closest_names
 from finalizer.mapping.rules import LoadPlan, averaged_variables, find_variables, why_unread
 from finalizer.runtime.session import Arrays
+from finalizer.storage.checkpoints import CheckpointReader
 
 
 def fit_values(
@@ -17,12 +20,12 @@ def fit_values(
     targets: Sequence[Entry],
     plan: LoadPlan,
     *,
-    may_grow: bool = False,
+    may_resize: bool = False,
     unread: Sequence[Entry] = (),
 ) -> Arrays:
     """The values by key. What is wrong with them joins the plan's problems.
 
-    `may_grow` and `unread` are as for `make_plan`.
+    `may_resize` and `unread` are as for `make_plan`.
     """
     given: Arrays = {}
     for name, value in values.items():
@@ -42,10 +45,23 @@ def fit_values(
             plan.problems.append(f"{name} is given twice, an overlap. Load it or set it, once.")
         else:
             try:
-                given[found[0].key] = fit_value(value, found[0].shape, found[0].dtype, may_grow)
+                given[found[0].key] = fit_value(value, found[0].shape, found[0].dtype, may_resize)
             except InputError as error:
                 plan.problems.append(f"Cannot set {name}: {error}.")
     for average, variable in averaged_variables(targets).items():
         if variable in given and average not in plan.loads:
             given.setdefault(average, given[variable])
     return given
+
+
+def refuse_new_nan(plan: LoadPlan, old: CheckpointReader) -> None:
+    """A variable that held NaN or infinity already, as a mask may, can be given more."""
+    readers = {load.checkpoint: CheckpointReader(load.checkpoint) for load in plan.loads.values()}
+    for key, load in plan.loads.items():
+        if old.dtypes[key].is_floating or old.dtypes[key].is_complex:
+            is_finite = np.isfinite(readers[load.checkpoint].read(load.source)).all()
+            if not is_finite and np.isfinite(old.read(key)).all():
+                raise InputError(
+                    f"{load.source} in {load.checkpoint} is not finite: it holds NaN or infinity. "
+                    "Take a checkpoint from before the training diverged."
+                )

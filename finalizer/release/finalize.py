@@ -95,10 +95,10 @@ def finalize(
         verify: False skips the check.
         inputs, server, images, tolerances: As for `verify`.
         measure_latency: Also time both models, for the report.
-        values: `{variable: array}`, to replace before caching. The first dimension may grow.
-        assets: `{asset's name: file}`, to replace likewise.
+        values: `{variable: array}`, to replace before caching. It may have more or fewer rows.
+        assets: `{name: file}`, to replace an asset or a vocabulary inside the graph.
         checkpoints, allow_missing: Variables to take from other checkpoints, as `graft` takes
-            its `sources`.
+            its `sources`. A SavedModel's vocabularies come with its variables.
         tables: "float16" or "int8", to store look-up tables in.
         products: "bfloat16", to run large products in, if that is faster on this machine.
         within: How far `tables` and `products` may move the answers to `inputs`: the thresholds

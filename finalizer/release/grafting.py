@@ -21,7 +21,7 @@ from finalizer.mapping.rules import (
     make_plan,
     parse_rules,
 )
-from finalizer.mapping.values import fit_values
+from finalizer.mapping.values import fit_values, refuse_new_nan
 from finalizer.runtime.session import Array, Arrays, plain_config
 from finalizer.storage import checkpoint_state as state
 from finalizer.storage.checkpoint_copies import read_back
@@ -141,6 +141,7 @@ def graft_checkpoint(
     plan = make_plan(rules, targets)
     given = fit_values(values, targets, plan)
     plan.raise_problems()
+    refuse_new_nan(plan, old)
 
     checkpoint = backup = None
     if not dry_run:

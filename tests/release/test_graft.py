@@ -165,7 +165,7 @@ def test_it_holds_one_shard_of_tensors_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_SHARD_BYTES", 1024)
     monkeypatch.setattr(checkpoints.CheckpointReader, "read", counting)
     graft(folder, {folder: {"t0": "t1"}})
-    assert alive == [1] * 12
+    assert alive == [1] * 13  # The loaded one is read once more, to see that it is finite.
 
 
 def test_the_folder_can_be_moved_or_in_a_store(model, source):

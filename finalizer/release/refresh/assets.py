@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.graph import ops
-from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ir import Node
+from finalizer.release.refresh.ids import behind_casts
+from finalizer.release.refresh.members import Entries, Member, is_consecutive, sources_of
+from finalizer.release.refresh.spaces import Catalogue
+from finalizer.release.refresh.word_lists import checked_lines, lines_of, refuse_repeats
 from finalizer.rewrite.load import Model
-from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
-from finalizer.runtime.session import error_text
+from finalizer.runtime.meta_graph import assets_of
+from finalizer.runtime.session import Array, error_text
 from finalizer.storage.files import PathLike, as_path
-from finalizer.storage.saved_model import SavedModel
 
-_WHOLE_LINE = -2  # As a table initialiser's key_index.
+_WHOLE_LINE, _LINE_NUMBER = -2, -1  # As a table initialiser's key_index or value_index.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """An asset of `lines` lines, from which the node `initializer` fills a table.
-
-    `has_padding` if one of them begins or ends with white space.
-    """
+    """An asset with the lines `words`, from which the node `initializer` fills a table."""
 
     asset: str
     initializer: Node
-    lines: int
-    has_padding: bool
+    words: list[bytes]
+
+    @property
+    def lines(self) -> int:
+        return len(self.words)
+
+    @property
+    def columns(self) -> set[int]:
+        return {self.initializer.attr(f"{side}_index") for side in ("key", "value")}
 
     def entries(self, lines: int) -> int:
         """How many the table would take from a file of that length.
@@ -44,95 +50,124 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class NewAsset:
-    """`lines` is None unless it is a vocabulary."""
+    """A file's new `content`, or the new `constants` of a vocabulary inside the graph.
 
-    path: str
-    content: bytes
-    lines: int | None
+    `lines` are the old and the new length of a vocabulary.
+    """
 
-
-def vocabularies_of(model: Model) -> list[Vocabulary]:
-    graph, source = model.graph, model.source
-    files = {Tensor.parse(name).node: file for name, file in assets_of(source.meta_graph).items()}
-    found = []
-    for node in graph.order():
-        is_initializer = node.op.startswith("InitializeTableFromTextFile")
-        if is_initializer and (name := files.get(_path_source(graph, node.inputs[1]).name)):
-            lines = _lines(_read(os.path.join(source.folder, "assets", name)))
-            found.append(Vocabulary(name, node, len(lines), bool(_padded(lines))))
-    return found
+    origin: str
+    lines: tuple[int, int] | None
+    content: bytes | None = None
+    constants: Mapping[Node, Array] = field(default_factory=dict)
 
 
-def _path_source(graph: Graph, tensor: Tensor) -> Node:
-    """TensorFlow 2 passes an asset's path through a variable."""
-    node = ops.behind_copies(graph, graph[tensor])
-    if node.op == "ReadVariableOp":
-        node = ops.behind_copies(graph, graph[node.inputs[0]])
-    if node.op in VARIABLE_OPS:
-        for user in graph.users(node.name):
-            if user.op in ("Assign", "AssignVariableOp"):
-                return ops.behind_copies(graph, graph[user.inputs[1]])
-    return node
+class Assets:
+    """What `--asset` can replace: the model's files, and the vocabularies inside its graph."""
 
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue, self._inline = catalogue, catalogue.inline_vocabularies()
+        self._files = sorted(set(assets_of(catalogue.model.source.meta_graph).values()))
+        self.vocabularies = _vocabularies_of(catalogue.model, self._files)
 
-def read_assets(
-    source: SavedModel, paths: Mapping[str, PathLike], vocabularies: list[Vocabulary]
-) -> dict[str, NewAsset]:
-    known, found = sorted(set(assets_of(source.meta_graph).values())), {}
-    for given, file in paths.items():
-        name, path = str(given).removeprefix("assets/"), as_path(file)
-        if name not in known:
-            others = f"Its assets are: {', '.join(known)}."
-            none = "It has none: a vocabulary that is part of the graph takes a new export."
-            raise InputError(f"The model has no asset {name!r}. {others if known else none}")
-        if name in found:
-            raise InputError(f"The asset {name} is given twice. Give it once.")
-        content, uses = _read(path), [each for each in vocabularies if each.asset == name]
-        lines = _vocabulary_lines(path, content, uses) if uses else None
-        if lines is None:
-            found[name] = NewAsset(path, content, None)
-        else:
-            found[name] = NewAsset(path, b"".join(line + b"\n" for line in lines), len(lines))
-    return found
+    def read(self, paths: Mapping[str, PathLike]) -> dict[str, NewAsset]:
+        known, found = [*self._files, *self._inline], {}
+        for given, file in paths.items():
+            name = str(given).removeprefix("assets/")
+            if name not in known:
+                others = f"Its assets and vocabularies are: {', '.join(known)}."
+                raise InputError(
+                    f"The model has no asset {name!r}. {others if known else 'It has none.'}"
+                )
+            if name in found:
+                raise InputError(f"The asset {name} is given twice. Give it once.")
+            found[name] = self._from_file(name, as_path(file))
+        return found
 
+    def holding(
+        self, member: Member, entries: Entries, origin: str, file: str | None
+    ) -> dict[str, NewAsset]:
+        """What gives the member these entries, if anything can. `file` has them elsewhere."""
+        if len(member.sources) != 1:
+            return {}
+        (name,) = member.sources
+        is_list = is_consecutive(entries.ids)
+        if name in self._inline and is_list:
+            return {name: self._from_words(name, entries.values.reshape(-1), origin)}
+        uses = [each for each in self.vocabularies if each.asset == name]
+        if uses and is_list and all(use.columns == {_WHOLE_LINE, _LINE_NUMBER} for use in uses):
+            words = [w if isinstance(w, bytes) else b"%d" % w for w in entries.values.reshape(-1)]
+            return {name: NewAsset(origin, (uses[0].lines, len(words)), _joined(words))}
+        if name in self._files and file:
+            content = _read(file)
+            lines = (uses[0].lines, len(lines_of(content))) if uses else None
+            return {name: NewAsset(file, lines, content)}
+        return {}
 
-def _vocabulary_lines(path: str, content: bytes, uses: list[Vocabulary]) -> list[bytes]:
-    """TensorFlow would take a byte-order mark for a part of the first entry."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise InputError(f"{path} is in UTF-16, so no request would match it. Save it as UTF-8.")
-    lines = _lines(content.removeprefix(codecs.BOM_UTF8))
-    if not lines:
-        raise InputError(f"{path} is empty. Give a vocabulary with one entry on each line.")
-    if b"" in lines:
-        raise InputError(f"Line {lines.index(b'') + 1} of {path} is empty. Remove it.")
-    if (padded := _padded(lines)) and not any(use.has_padding for use in uses):
-        raise InputError(
-            f"Line {padded[0]} of {path} begins or ends with white space, which would be part of "
-            "the entry, and no line of the old file does. Remove it."
+    def _from_file(self, name: str, path: str) -> NewAsset:
+        content = _read(path)
+        if name in self._inline:
+            return self._from_words(name, self._inline_words(name, path, content), path)
+        if not (uses := [each for each in self.vocabularies if each.asset == name]):
+            return NewAsset(path, None, content)
+        lines = checked_lines(path, content, uses[0].words)
+        for use in uses:
+            if len(lines) < (needed := use.entries(len(lines))):
+                raise InputError(
+                    f"{path} has {len(lines)} lines, and {use.initializer.label} reads the first "
+                    f"{needed}. Give a file of at least that many."
+                )
+            if use.initializer.attr("key_index") == _WHOLE_LINE:
+                refuse_repeats(path, lines[:needed])
+        return NewAsset(path, (uses[0].lines, len(lines)), _joined(lines))
+
+    def _inline_words(self, name: str, path: str, content: bytes) -> Array:
+        members = self._inline[name]
+        old = members[0].entries(self._catalogue.evaluator).values.reshape(-1)
+        lines = checked_lines(
+            path, content, [w if isinstance(w, bytes) else b"%d" % w for w in old]
         )
-    for use in uses:
-        if len(lines) < (needed := use.entries(len(lines))):
+        if any(each.kind == "vocabulary" for each in members):
+            refuse_repeats(path, lines)
+        try:
+            return np.array(lines if old.dtype == object else list(map(int, lines)), old.dtype)
+        except (ValueError, OverflowError) as error:
             raise InputError(
-                f"{path} has {len(lines)} lines, and {use.initializer.label} reads the first "
-                f"{needed}. Give a file of at least that many."
-            )
-        if use.initializer.attr("key_index") == _WHOLE_LINE:
-            first: dict[bytes, int] = {}
-            for number, line in enumerate(lines[:needed], 1):
-                if first.setdefault(line, number) != number:
-                    raise InputError(
-                        f"Lines {first[line]} and {number} of {path} are both "
-                        f"{line.decode(errors='replace')!r}. Give each entry once."
-                    )
-    return lines
+                f"{name} holds {old.dtype} numbers, and {path} has something else ({error}). "
+                "Give one whole number on each line."
+            ) from error
+
+    def _from_words(self, name: str, words: Array, origin: str) -> NewAsset:
+        evaluator, constants = self._catalogue.evaluator, {}
+        for member in self._inline[name]:
+            assert member.words is not None
+            old, shape = member.entries(evaluator), evaluator.content(member.words).shape
+            constants[member.words] = words.reshape(-1, *shape[1:])
+            first, numbers = old.ids[0], member.numbers
+            if numbers and numbers.op == "Const":
+                constants[numbers] = first + np.arange(len(words))
+            elif numbers and len(words) != len(old.ids):  # As TensorFlow 1 numbers a list.
+                limit = (
+                    behind_casts(evaluator.graph, numbers.inputs[1])
+                    if numbers.op == "Range"
+                    else None
+                )
+                if limit and limit.op == "Const":
+                    constants[limit] = np.array(first + len(words))
+        return NewAsset(origin, (len(old.ids), len(words)), None, constants)
 
 
-def _padded(lines: list[bytes]) -> list[int]:
-    return [number for number, line in enumerate(lines, 1) if line != line.strip()]
+def _vocabularies_of(model: Model, files: list[str]) -> list[Vocabulary]:
+    return [
+        Vocabulary(name, node, lines_of(_read(os.path.join(model.source.folder, "assets", name))))
+        for node in model.graph.order()
+        if node.op.startswith("InitializeTableFromTextFile")
+        for name in sources_of(model, [node.inputs[1].node])
+        if name in files
+    ]
 
 
-def _lines(content: bytes) -> list[bytes]:
-    return content.rstrip(b"\r\n").splitlines()
+def _joined(lines: list[bytes]) -> bytes:
+    return b"".join(line + b"\n" for line in lines)
 
 
 def _read(path: str) -> bytes:

@@ -6,10 +6,7 @@ and the check could not tell, since its reference has the same graph.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -17,240 +14,157 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shape_values import integers_in
-from finalizer.graph.shapes import Shapes
-from finalizer.release.refresh.assets import Vocabulary
-from finalizer.release.refresh.ids import (
-    FINDS,
-    REGROUPERS,
-    Lookup,
-    lookups_in,
-    results_of,
-    sources_of,
-)
+from finalizer.release.refresh import ids
+from finalizer.release.refresh.axes import Axis
+from finalizer.release.refresh.change import Change, SizeFixedError
+from finalizer.release.refresh.resizing import Resized
+from finalizer.release.refresh.spaces import Space
 from finalizer.runtime.session import Array
 
-_LINE_NUMBER = -1  # As a table initialiser's key_index or value_index.
-_BOUNDED = frozenset(
-    {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "OneHot", "ScatterNd"}
-    | {"Bincount", "DenseBincount", "SparseBincount", "RaggedBincount", "UnsortedSegmentSum"}
+_BOUNDS = ids.CLIPS | {"Less", "LessEqual", "Greater", "GreaterEqual"}
+_BOUNDS |= {"FloorMod", "Mod", "TruncateMod"}
+_TAKES_A_COUNT = frozenset(
+    {"OneHot", "ScatterNd", "Range", "UnsortedSegmentSum", "SequenceMask"}
+    | {"Bincount", "DenseBincount", "SparseBincount", "RaggedBincount"}
 )
-_RANKINGS = {"TopKV2": 1, "ApproxTopK": 1, "ArgMax": 0, "ArgMin": 0}  # Their outputs of indices.
-_EXPORT_AGAIN = "Keep the size, or export the model again with the new one."
+_DIVISIONS = frozenset({"RealDiv", "Div", "DivNoNan"})
 
 
-class SizeFixedError(Exception):
-    def __init__(self, node: Node, what: str, fix: str = _EXPORT_AGAIN) -> None:
-        super().__init__(f"the op {node.label} ({node.op}) {what}. {fix}")
-
-
-@dataclass(frozen=True)
-class Resized:
-    """A graph in which the variables `grown` have their new shapes."""
-
-    graph: Graph
-    before: Shapes
-    after: Shapes
-    grown: Collection[str]
-
-    def sizes(self, tensor: Tensor) -> list[tuple[int | None, int | None]]:
-        """Each axis's old and new size. A handle stands for its variable."""
-        if (node := ops.behind_copies(self.graph, self.graph[tensor])).op == "VarHandleOp":
-            shapes = (each.graph[node.name].attr("shape") for each in (self.before, self.after))
-            old, new = ([dim.size for dim in shape.dim] for shape in shapes)
-            return list(zip(old, new, strict=True))
-        return list(
-            zip(self.before.partial(tensor) or (), self.after.partial(tensor) or (), strict=False)
-        )
-
-    def size(self, tensor: Tensor, axis: int) -> tuple[int, int] | None:
-        sizes = self.sizes(tensor)
-        old, new = sizes[axis] if -len(sizes) <= axis < len(sizes) else (None, None)
-        return (old, new) if old and new else None
-
-    def change_of(self, tensor: Tensor, axis: int) -> tuple[int, int] | None:
-        size = self.size(tensor, axis)
-        return size if size and size[0] != size[1] else None
-
-    @cached_property
-    def changed(self) -> dict[Tensor, set[int]]:
-        """The old sizes of each tensor whose shape changes."""
-        graph, reached = self.graph, self.graph.descendants(self.grown)
-        found = {
-            tensor: {old for old, new in self.sizes(tensor) if old and old != new}
-            for node in graph.order()
-            if node.name in reached
-            for tensor in graph.outputs(node)
-        }
-        return {tensor: sizes for tensor, sizes in found.items() if sizes}
-
-    @property
-    def old_sizes(self) -> set[int]:
-        return set().union(*self.changed.values())
-
-
-class _Numbering(NamedTuple):
-    """A static table whose keys or values are the ids below `before`, and then `after`."""
-
-    name: str
-    side: str
-    before: int
-    after: int
-
-
-def refuse_fixed_sizes(
-    resized: Resized, vocabularies: list[Vocabulary], lines: Mapping[str, int]
-) -> None:
-    """Raises SizeFixedError. `lines` has each vocabulary's new length."""
+def refuse_fixed_shapes(resized: Resized) -> None:
+    """For the ops that take a tensor whose shape changes."""
     graph, shapes = resized.graph, resized.after
-    tables = dict(_numberings(graph, vocabularies, lines))
-    finds = {
-        node: tables[key]
-        for node in graph.order()
-        if node.op in FINDS and (key := _table_of(graph, node)) in tables
-    }
-    lookups = list(lookups_in(graph))
-    for lookup in lookups:
-        _refuse_misfit(resized, lookup, finds)
-    for count, ids in _growing_ids(resized, lookups, finds):
-        for lookup in lookups:
-            if lookup.ids in ids and resized.size(lookup.table, lookup.axis) == (count, count):
-                name = _variable_name(graph, lookup.table)
-                what = f"looks up the same ids in {name}, which still has {count} rows"
-                raise SizeFixedError(lookup.node, what, "Replace that too, if it is a variable.")
-        for node, table in finds.items():
-            if (
-                node.inputs[1] in ids
-                and table.side == "key"
-                and table.before == table.after == count
-            ):
-                what = f"looks up the same ids in {table.name}, which still has {count}"
-                raise SizeFixedError(node, what, "Replace that too, if it is an asset.")
-        _refuse_old_count(shapes, ids, count)
     for tensor, sizes in resized.changed.items():
         for user, _ in graph.uses(tensor):
-            _refuse_constants(shapes, user, user.inputs, sizes)
-            _refuse_constants_in_functions(graph, user, sizes)
+            _refuse_in_functions(graph, user, sizes)
+            if user.op == ops.MODULE:
+                raise SizeFixedError(user, "is compiled for the old shape")
+            for each in user.inputs:
+                is_plain = graph.dtype(each).is_integer and each not in resized.changed
+                value = ids.constant_behind(graph, each) if is_plain else None
+                found = integers_in(resized.before, each) if value is None else value
+                is_stale = value is not None or found == integers_in(shapes, each)
+                if is_plain and is_stale and found is not None:
+                    _refuse_any(user, np.asarray(found), np.isin(found, list(sizes)))
+            if user.op in ops.REDUCTIONS:  # A mean, written out.
+                for later, _ in graph.uses(user.tensor):
+                    divisor = later.op in _DIVISIONS and ids.constant_behind(graph, later.inputs[1])
+                    if isinstance(divisor, np.ndarray):
+                        _refuse_any(later, divisor, np.isin(divisor, list(sizes)))
 
 
-def _numberings(
-    graph: Graph, vocabularies: list[Vocabulary], lines: Mapping[str, int]
-) -> Iterator[tuple[object, _Numbering]]:
-    for each in vocabularies:
-        node, offset = each.initializer, each.initializer.attr("offset") or 0
-        counts = (offset + each.entries(count) for count in (each.lines, lines[each.asset]))
-        for side in ("key", "value"):
-            if node.attr(f"{side}_index") == _LINE_NUMBER:
-                yield _table_of(graph, node), _Numbering(each.asset, side, *counts)
-                break
-    for node in graph.order():
-        if node.op.startswith(("LookupTableImport", "InitializeTable")) and len(node.inputs) == 3:
-            for side, tensor in zip(("key", "value"), node.inputs[1:], strict=True):
-                ids = _constant_integers(graph, tensor)
-                if ids is not None and ids.size:
-                    count = int(ids.max()) + 1
-                    name = "a vocabulary inside the graph"
-                    yield _table_of(graph, node), _Numbering(name, side, count, count)
-
-
-def _table_of(graph: Graph, node: Node) -> object:
-    table = ops.behind_copies(graph, graph[node.inputs[0]])
-    return ops.resource_key(table) if table.op in ops.STATIC_TABLES else table
-
-
-def _refuse_misfit(resized: Resized, lookup: Lookup, finds: Mapping[Node, _Numbering]) -> None:
-    """A vocabulary and the table that it indexes have to change together."""
-    if not (rows := resized.size(lookup.table, lookup.axis)):
+def refuse_fixed_ids(change: Change, space: Space) -> None:
+    """For the ops that make, bound or test the ids of a space whose length changes."""
+    if not (resized := change.resized_in(space)):
         return
-    nodes = [resized.graph[each] for each in sources_of(resized.after, lookup.ids)]
-    buckets = max(map(_buckets, nodes))
-    for node in nodes:
-        if (table := finds.get(node)) is None or table.side != "value":
-            continue
-        # Buckets for unknown words come last, if there is room for them there.
-        extra = buckets if table.before + buckets <= rows[0] else 0
-        before, after = table.before + extra, table.after + extra
-        given = f"{after} ids from {table.name}"
-        given += f", the last {extra} for unknown words" if extra else ""
-        is_outgrown = before <= rows[0] and after > rows[1]
-        is_left_behind = before == rows[0] and after < rows[1] and (extra or rows[1] > rows[0])
-        if is_outgrown or is_left_behind:
-            raise SizeFixedError(
-                node,
-                f"gives {given}, and {lookup.node.label} looks them up in {rows[1]} rows",
-                "Replace the table (--set) and its vocabulary file (--asset) together, or export "
-                "the model again.",
-            )
+    graph, held = change.catalogue.graph, _holders(change, space)
+    following = {change.catalogue.buckets_after(space, member) for member in resized}
+    for old, new in dict.fromkeys(resized.values()):
+        _refuse_sized_inputs(graph, space, old)
+        for tensor in held:
+            if graph[tensor].attr("num_buckets") not in following:
+                _refuse_buckets(graph[tensor], old)
+            for node, operand in _operands(graph, tensor, held):
+                if (value := _unchanged(change, operand)) is not None:
+                    # A bound anywhere in the upper half is taken to follow from the size.
+                    is_bound = node.op in _BOUNDS and value.size == 1
+                    low, high = (old / 2, max(old + 1, new)) if is_bound else (old - 1, old)
+                    _refuse_any(node, value, (value >= max(low, 2)) & (value <= high))
+            for node in (graph[tensor], *(user for user, _ in graph.uses(tensor))):
+                _refuse_in_functions(graph, node, {old})
+    if any(member.kind == "vocabulary" for member in resized):
+        _refuse_offsets(graph, space)
 
 
-def _growing_ids(
-    resized: Resized, lookups: list[Lookup], finds: Mapping[Node, _Numbering]
-) -> Iterator[tuple[int, dict[Tensor, None]]]:
-    """The old count of each kind of id whose range changes, and the tensors that hold such ids."""
-    graph, shapes = resized.graph, resized.after
-    for lookup in lookups:
-        if rows := resized.change_of(lookup.table, lookup.axis):
-            sources = sources_of(shapes, lookup.ids)
-            variable = [each for each in sources if integers_in(shapes, each) is None]
-            yield rows[0], dict.fromkeys([*sources, *results_of(graph, variable, REGROUPERS)])
-    made = [
-        (n.tensor, t.before) for n, t in finds.items() if t.side == "value" and t.before != t.after
-    ]
-    for node in graph.order():
-        if node.op in _RANKINGS:
-            axis = integers_in(shapes, node.inputs[1]) if node.op.startswith("Arg") else None
-            if size := resized.change_of(node.inputs[0], axis[0] if axis else -1):
-                made.append((Tensor(node.name, _RANKINGS[node.op]), size[0]))
-    for tensor, count in made:
-        yield count, dict.fromkeys(sources_of(shapes, *results_of(graph, [tensor])))
+def _holders(change: Change, space: Space) -> dict[Tensor, None]:
+    """The tensors that hold the space's ids, or something that they are computed from."""
+    graph, catalogue = change.catalogue.graph, change.catalogue
+    finds = {n: catalogue.table_of(n) for n in graph.order() if n.op in ids.FINDS}
+    made = [n.tensor for n, table in finds.items() if table in space.members and table.axis]
+    found = [tensor for use in (*space.uses, *space.indirect) for tensor in use.trail]
+    if space.indirect:  # The other operand of a cross holds another space's ids.
+        own = {tensor for use in space.uses for tensor in use.trail}
+        own |= set(ids.results_of(graph, [*made, *own]))
+        found = [tensor for tensor in found if tensor in own]
+    live = [each for each in (*found, *made, *space.rankings) if not change.before.is_fixed(each)]
+    results = ids.results_of(graph, live)
+    behind = (t for each in ids.results_of(graph, made) for t in ids.trail_of(graph, each))
+    return dict.fromkeys([*found, *results, *space.rankings, *behind])
 
 
-def _refuse_old_count(shapes: Shapes, ids: Collection[Tensor], count: int) -> None:
-    graph, bounds = shapes.graph, {count - 1, count} - {0, 1}
-    for tensor in ids:
-        if (buckets := _buckets(node := graph[tensor])) in bounds:
-            raise SizeFixedError(node, f"hashes into {buckets} buckets")
-        if node.op == "Bucketize" and len(node.attr("boundaries")) == count - 1:
-            raise SizeFixedError(node, f"sorts into {count} buckets")
-        operands = [each for each in node.inputs if each in ids or node.op == "SparseCrossHashed"]
-        _refuse_constants(shapes, node, operands, bounds)
-        for user, _ in graph.uses(tensor):
-            if user.op in _BOUNDED and integers_in(shapes, tensor) is None:
-                _refuse_constants(shapes, user, user.inputs, bounds)
-            elif "Gather" in user.op:
-                _refuse_constants(shapes, user, [tensor], bounds)
+def _operands(
+    graph: Graph, tensor: Tensor, held: Collection[Tensor]
+) -> Iterator[tuple[Node, Tensor]]:
+    """What may be a number that the ids in `tensor` are made with, or measured against."""
+    maker = graph[tensor]
+    if (
+        maker.op in ids.POINTWISE - ops.COPIES - {"Cast"}
+        or maker.op in _TAKES_A_COUNT | ids.CROSSES
+    ):
+        inputs = maker.inputs[2:] if maker.op in ids.FINDS else maker.inputs
+        yield from ((maker, each) for each in inputs)
+    is_number = ids.constant_behind(graph, tensor) is not None
+    for user, index in graph.uses(tensor):
+        if is_number:
+            is_moved = any(tensor in ids.moved_into(graph, t) for t in graph.outputs(user))
+            is_used = "Gather" in user.op and index == 1
+            if is_used or (is_moved and user.tensor in held and user.op not in ops.COPIES):
+                yield user, tensor
+        elif user.op in (ids.POINTWISE - ids.FINDS) | _TAKES_A_COUNT:
+            yield from ((user, each) for each in user.inputs if each != tensor)
 
 
-def _refuse_constants(
-    shapes: Shapes, node: Node, inputs: Iterable[Tensor], sizes: Collection[int]
-) -> None:
-    for tensor in inputs:
-        known = _constant_integers(shapes.graph, tensor)
-        values = integers_in(shapes, tensor) or () if known is None else known
-        if found := [size for size in sorted(sizes) if np.isin(size, values)]:
-            raise SizeFixedError(node, f"takes the constant {found[-1]}, from the old size")
+def _unchanged(change: Change, tensor: Tensor) -> Array | None:
+    """The numbers in a constant, or in a scalar that is computed or stored, if they stay."""
+    graph, dtype = change.catalogue.graph, change.catalogue.graph.dtype(tensor)
+    while len(sources := ids.moved_into(graph, tensor)) == 1 and not change.before.is_fixed(tensor):
+        tensor = sources[0]
+    if not (dtype.is_integer or dtype.is_floating) or not change.before.is_fixed(tensor):
+        return None
+    if ids.constant_behind(graph, tensor) is not None:
+        tensor = ids.behind_casts(graph, tensor).tensor
+    elif change.catalogue.shapes.full(tensor) not in ((), (1,)):
+        return None
+    old, new = (each.value(tensor) for each in (change.before, change.after))
+    is_number = old.dtype.kind in "iu" or (old.dtype != object and old.size == 1)
+    return old.astype(float) if is_number and np.array_equal(old, new) else None
 
 
-def _refuse_constants_in_functions(graph: Graph, call: Node, sizes: Collection[int]) -> None:
+def _refuse_any(node: Node, value: Array, is_stale: Array) -> None:
+    if is_stale.any():
+        number = f"{float(value[is_stale].max()):.15g}"
+        raise SizeFixedError(node, f"takes the constant {number}, from the old size")
+
+
+def _refuse_buckets(node: Node, count: int) -> None:
+    buckets = node.attr("num_buckets") if node.op in ids.HASHES | ids.CROSSES else None
+    if buckets and buckets > 1 and count - 1 <= buckets <= count:
+        raise SizeFixedError(node, f"hashes into {buckets} buckets")
+    if node.op == "Bucketize" and len(node.attr("boundaries")) == count - 1:
+        raise SizeFixedError(node, f"sorts into {count} buckets")
+
+
+def _refuse_sized_inputs(graph: Graph, space: Space, count: int) -> None:
+    for axis in space.places:
+        if isinstance(axis, Axis) and axis.tensor.node in graph.fed:
+            shape = graph[axis.tensor].attr("shape")
+            if [dim.size for dim in shape.dim[axis.number :][:1]] == [count] if shape else False:
+                raise SizeFixedError(graph[axis.tensor], f"is an input with {count} values a row")
+
+
+def _refuse_offsets(graph: Graph, space: Space) -> None:
+    """Several vocabularies may share one table, each from an offset of its own."""
+    for node in (graph[tensor] for use in space.indirect for tensor in use.trail):
+        values = [ids.constant_behind(graph, each) for each in node.inputs]
+        if node.op in ops.ADDS and any(each is not None and each.size > 1 for each in values):
+            raise SizeFixedError(node, "adds offsets that were computed from the old sizes")
+
+
+def _refuse_in_functions(graph: Graph, call: Node, sizes: Collection[int]) -> None:
     """A loop or a branch is not followed, so any such number in it counts."""
+    stale = [number for size in sizes for number in (size - 1, size) if number > 1]
     for function in graph.functions_used([call]):
         for node in (Node.from_proto(each) for each in function.node_def if each.op == "Const"):
-            is_integer = node.attr("dtype").is_integer
-            if is_integer and np.isin(list(sizes), tf.make_ndarray(node.attr("value"))).any():
+            dtype, proto = node.attr("dtype"), node.attr("value")
+            is_number = dtype.is_integer or (dtype.is_floating and not proto.tensor_shape.dim)
+            if is_number and np.isin(stale, tf.make_ndarray(proto).astype(float)).any():
                 raise SizeFixedError(node, f"holds the old size, inside {call.label}")
-
-
-def _variable_name(graph: Graph, table: Tensor) -> str:
-    node = ops.behind_copies(graph, graph[table])
-    return _variable_name(graph, node.inputs[0]) if node.op == "ReadVariableOp" else node.label
-
-
-def _constant_integers(graph: Graph, tensor: Tensor) -> Array | None:
-    node = graph[tensor]
-    while node.op == "Cast" or (node.op in ops.COPIES and node.name not in graph.fed):
-        node = graph[node.inputs[0]]
-    return graph.constant_value(node.tensor) if graph.dtype(tensor).is_integer else None
-
-
-def _buckets(node: Node) -> int:
-    is_hash = "Hash" in node.op or node.op == "SparseCross"
-    return (node.attr("num_buckets") or 0) if is_hash else 0

@@ -5,25 +5,45 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.base.progress import log, track
+from finalizer.base.progress import log
 from finalizer.mapping.catalog import entries_of
 from finalizer.mapping.rules import LoadPlan, Rule, Sources, make_plan, parse_rules
-from finalizer.mapping.values import fit_values
-from finalizer.release.refresh.assets import read_assets, vocabularies_of
-from finalizer.release.refresh.growth import Growth
-from finalizer.rewrite.load import Model, load_model
-from finalizer.rewrite.output.saved_model import carry_files, is_finalized
-from finalizer.runtime.protos import saved_model_pb2
-from finalizer.runtime.session import Array, Arrays, SessionModel, error_text, variables_prefix
-from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
+from finalizer.mapping.values import fit_values, refuse_new_nan
+from finalizer.release.refresh.assets import Assets
+from finalizer.release.refresh.change import Change, Conflict
+from finalizer.release.refresh.donors import (
+    Brought,
+    refuse_other_words,
+    same_entries,
+    vocabularies_for,
+)
+from finalizer.release.refresh.evaluation import Evaluator
+from finalizer.release.refresh.fixed_sizes import refuse_fixed_ids, refuse_fixed_shapes
+from finalizer.release.refresh.lengths import refuse_other_lengths
+from finalizer.release.refresh.order import refuse_other_orders
+from finalizer.release.refresh.probing import refuse_wrong_rows
+from finalizer.release.refresh.resizing import Resizing
+from finalizer.release.refresh.spaces import Catalogue, catalogue_of
+from finalizer.release.refresh.writing import (
+    require_loading,
+    write_graph_and_assets,
+    write_variables,
+)
+from finalizer.rewrite.load import Model
+from finalizer.rewrite.output.saved_model import is_finalized
+from finalizer.runtime.session import Arrays, error_text
+from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import PathLike, staging_folder
-from finalizer.storage.saved_model import SavedModel
+from finalizer.storage.saved_model import SavedModel, open_saved_model
+from finalizer.storage.versions import plain_export_of
+
+_MOST_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -61,52 +81,66 @@ class Refresh:
         for option, given in {"values": self.values, "assets": self.assets}.items():
             if not isinstance(given, Mapping | None):
                 raise InputError(f"{option} must be a dict by name, not a {type(given).__name__}.")
-        self._rules = parse_rules(
+        rules = parse_rules(
             {} if self.checkpoints is None else self.checkpoints,
             include_optimizer=False,
             allow_missing=self.allow_missing,
         )
+        # A finalized version has dropped the variables that its cached tensors replace.
+        self._rules = [
+            replace(rule, checkpoint=plain_export_of(rule.checkpoint) or rule.checkpoint)
+            for rule in rules
+        ]
 
     def __bool__(self) -> bool:
         return bool(self.values or self.assets or self._rules)
 
     def write(self, source: SavedModel, folder: str) -> Refreshed:
         """Into the new local `folder`."""
-        if is_finalized(source.meta_graph):
-            raise InputError(
-                f"{source.folder} is finalized already: its cached tensors were computed from the "
-                "old weights and files, and would go stale. Refresh the plain export that it was "
-                "made from."
-            )
         log.info("Replacing weights and files")
-        prefix = variables_prefix(source.folder)
-        old = CheckpointReader(prefix) if tf.io.gfile.exists(f"{prefix}.index") else None
-        model = load_model(source, old)
+        try:
+            with catalogue_of(source) as catalogue:
+                return self._write(catalogue, folder)
+        except tf.errors.OpError as error:
+            raise InputError(
+                f"Cannot follow the ids through {source.folder}: {error_text(error)} "
+                "Export the model again."
+            ) from error
+
+    def _write(self, catalogue: Catalogue, folder: str) -> Refreshed:
+        model, source, known = catalogue.model, catalogue.model.source, Assets(catalogue)
+        old = CheckpointReader(model.prefix) if model.variables or model.restored else None
         plan, given, variables = self._plan_variables(model, old)
-        vocabularies = vocabularies_of(model)
-        assets = read_assets(source, self.assets or {}, vocabularies)
-        lines = {name: each.lines for name, each in assets.items() if each.lines is not None}
-        shapes = {key: each.after for key, each in variables.items() if each.after != each.before}
-        growth = Growth(model, shapes, vocabularies, lines)
-
-        proto = saved_model_pb2.SavedModel(saved_model_schema_version=1)
-        proto.meta_graphs.append(growth.meta_graph())
-        carry_files(source.folder, folder)
-        _write_file(os.path.join(folder, "saved_model.pb"), proto.SerializeToString())
-        for name, asset in assets.items():
-            _write_file(os.path.join(folder, "assets", name), asset.content)
-        if old:
-            write_checkpoint(variables_prefix(folder), _tensors(old, plan, given))
-        written = SavedModel(folder, proto.meta_graphs[0], source.other_tag_sets)
-        _require_loading(written)
-
+        assets = known.read(self.assets or {})
+        origins = dict.fromkeys([*given, *assets], "")
+        chosen = set(origins)
+        origins |= {key: load.checkpoint for key, load in plan.loads.items()}
+        brought = vocabularies_for(catalogue, plan.loads, origins)
+        for each in brought:
+            is_new = not same_entries(each.entries, each.member.entries(catalogue.evaluator))
+            if is_new and each.member.sources.isdisjoint(origins):
+                new = known.holding(each.member, each.entries, each.folder, each.file)
+                assets |= new
+                origins |= dict.fromkeys(new, each.checkpoint)
         replaced = list(variables.values())
-        old_lines = {each.asset: (each.lines,) for each in vocabularies}
         for name, asset in assets.items():
-            after = (lines[name],) if name in lines else None
-            replaced.append(Replaced("asset", name, asset.path, old_lines.get(name), after))
+            lines = [(count,) for count in asset.lines] if asset.lines else [None, None]
+            replaced.append(Replaced("asset", name, asset.origin, *lines))
+        shapes = {key: v.after for key, v in variables.items() if v.after and v.after != v.before}
+        try:
+            resizing = Resizing(model, shapes, assets, known.vocabularies)
+            if resizing.resized:
+                refuse_fixed_shapes(resizing.resized)
+            written = write_graph_and_assets(source, resizing.meta_graph(), assets, folder)
+            if old:
+                write_variables(old, plan, given, folder)
+            require_loading(written)
+            with contextlib.closing(Evaluator(model, resizing.graph, folder)) as after:
+                _require_agreement(Change(catalogue, after, origins), brought, chosen)
+        except Conflict as error:
+            raise InputError(f"Cannot {_summary(replaced)}: {error}") from error
         kept = [f"Kept {key}: {why}." for key, why in plan.left_alone.items() if key not in given]
-        return Refreshed(written, replaced, growth.notes + kept)
+        return Refreshed(written, replaced, resizing.notes + kept)
 
     def _plan_variables(
         self, model: Model, old: CheckpointReader | None
@@ -119,11 +153,13 @@ class Refresh:
         entries = entries_of(old) if old else []
         targets = {entry.key: entry for entry in entries if entry.key in keys}
         unread = [entry for entry in entries if entry.key not in keys]
-        plan = make_plan(self._rules, list(targets.values()), may_grow=True, unread=unread)
+        plan = make_plan(self._rules, list(targets.values()), may_resize=True, unread=unread)
         given = fit_values(
-            self.values or {}, list(targets.values()), plan, may_grow=True, unread=unread
+            self.values or {}, list(targets.values()), plan, may_resize=True, unread=unread
         )
         plan.raise_problems()
+        if old:
+            refuse_new_nan(plan, old)
         new = {key: ("the given value", value.shape) for key, value in given.items()}
         new |= {k: (f"{v.source} in {v.checkpoint}", v.shape) for k, v in plan.loads.items()}
         replaced = {
@@ -139,33 +175,45 @@ def refreshed(source: SavedModel, refresh: Refresh, parent: str, label: str) -> 
     if not refresh:
         yield Refreshed(source, [], [])
         return
+    plain = _plain_export(source)
     with staging_folder(parent, label) as staging:
-        yield refresh.write(source, os.path.join(staging, "source"))
+        new = refresh.write(plain, os.path.join(staging, "source"))
+        if plain is not source:
+            new.notes.append(f"Refreshed from the version's plain export, {plain.folder}.")
+        yield new
 
 
-def _tensors(
-    old: CheckpointReader, plan: LoadPlan, given: Arrays
-) -> Iterator[tuple[str, tf.DType, Array]]:
-    readers = {load.checkpoint: CheckpointReader(load.checkpoint) for load in plan.loads.values()}
-    for key in track(sorted(old.dtypes), "Writing the refreshed source"):
-        if load := plan.loads.get(key):
-            yield key, old.dtypes[key], readers[load.checkpoint].read(load.source)
-        else:
-            yield key, old.dtypes[key], given.pop(key) if key in given else old.read(key)
+def _plain_export(source: SavedModel) -> SavedModel:
+    if not is_finalized(source.meta_graph):
+        return source
+    if kept := plain_export_of(source.folder):
+        plain = open_saved_model(kept, list(source.meta_graph.meta_info_def.tags))
+        if not is_finalized(plain.meta_graph):
+            return plain
+    raise InputError(
+        f"{source.folder} is finalized already: its cached tensors were computed from the old "
+        "weights and files, and would go stale. Refresh the plain export that it was made from, "
+        "or a version that an exporter published, in its own base folder."
+    )
 
 
-def _write_file(path: str, content: bytes) -> None:
-    if os.path.exists(path):
-        os.remove(path)  # A copy may be read-only.
-    with open(path, "wb") as file:
-        file.write(content)
+def _require_agreement(change: Change, brought: list[Brought], chosen: set[str]) -> None:
+    """`chosen` are the replacements that the user gave one by one."""
+    for each in brought:
+        refuse_other_words(change, each, not each.member.sources.isdisjoint(chosen))
+    spaces = change.spaces()
+    for refuse in (refuse_other_lengths, refuse_fixed_ids, refuse_other_orders, refuse_wrong_rows):
+        for space in spaces:
+            refuse(change, space)
 
 
-def _require_loading(model: SavedModel) -> None:
-    try:
-        SessionModel(model.folder, model.meta_graph).close()
-    except (tf.errors.OpError, ValueError) as error:
-        raise InputError(
-            f"With the replacements the model does not load: {error_text(error)} "
-            "Correct the file or value, or export the model again."
-        ) from error
+def _summary(replaced: list[Replaced]) -> str:
+    changes = [
+        f"{each.name} from {old} to {new} {'lines' if each.kind == 'asset' else 'rows'}"
+        for each in replaced
+        for old, new in zip(each.before or (), each.after or (), strict=True)
+        if old != new
+    ]
+    names = changes or [each.name for each in replaced]
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return f"{'change' if changes else 'replace'} {' and '.join(names[:_MOST_NAMES])}{more}"

@@ -9,52 +9,25 @@ import pytest
 import tensorflow as tf
 
 import finalizer
-from finalizer import InputError
 from finalizer.storage.saved_model import open_saved_model
-from tests.small_models import save_graph, save_module, spec, weights
+from tests.release.refresh.models import (
+    IDS,
+    NEW,
+    OLD,
+    WIDTH,
+    WORDS,
+    answers,
+    assert_as_if_exported,
+    keras_export,
+    refusal,
+    table,
+    tf1_vocabulary,
+    tf2_vocabulary,
+    words,
+)
+from tests.small_models import save_module, spec, weights
 
 v1 = tf.compat.v1
-OLD, NEW, WIDTH = 20, 27, 6
-IDS = {"x": spec(None, dtype=tf.int32)}
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def table(rows, seed=0):
-    return weights(rows, WIDTH, seed=seed)
-
-
-def words(count, path=None):
-    path = Path(path or f"{count}.txt")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(f"w{index}\n" for index in range(count)))
-    return str(path)
-
-
-def answers(folder, x):
-    with open_saved_model(folder).load() as session:
-        (key,) = session.signatures["serving_default"].inputs
-        return session.run("serving_default", {key: x})
-
-
-def assert_as_if_exported(folder, expected, x):
-    actual = answers(folder, x)
-    for key, value in answers(expected, x).items():
-        if value.dtype.kind == "f":
-            np.testing.assert_allclose(actual[key], value, rtol=1e-4, atol=1e-5)
-        else:
-            np.testing.assert_array_equal(actual[key], value)
-
-
-def refusal(source="source", **options):
-    before = sorted(Path().iterdir())
-    with pytest.raises(InputError) as raised:
-        finalizer.finalize(source, "out", verify=False, **options)
-    assert sorted(Path().iterdir()) == before
-    return str(raised.value)
 
 
 def retrieval(path, items):
@@ -124,51 +97,13 @@ def test_a_keras_embedding_grows_and_a_negative_id_counts_from_its_new_end():
         assert_as_if_exported(folder, "expected", np.int32([[NEW - 1, last]]))
 
 
-def tf1_vocabulary(path, count, rows=None, size=-1, partitioner=None, buckets=2):
-    def build():
-        x = v1.placeholder(tf.string, [None])
-        file = words(count, f"{path}-files/words.txt")
-        initializer = tf.lookup.TextFileInitializer(
-            file, tf.string, -2, tf.int64, -1, vocab_size=count if size == -1 else size
-        )
-        value = table(rows or count + buckets)
-        start = None if partitioner else v1.constant_initializer(value)
-        embeddings = v1.get_variable(
-            "emb", value.shape, initializer=start, partitioner=partitioner, use_resource=False
-        )
-        ids = v1.lookup.StaticVocabularyTable(initializer, buckets).lookup(x)
-        y = v1.nn.embedding_lookup(embeddings, ids, partition_strategy="div")
-        v1.train.AdamOptimizer().minimize(tf.reduce_sum(y))
-        return {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
-
-    save_graph(path, build)
-    return path
-
-
-def tf2_vocabulary(path, count, unknown=None):
-    file = words(count, f"{path}-files/words.txt")
-    initializer = tf.lookup.TextFileInitializer(file, tf.string, -2, tf.int64, -1, vocab_size=count)
-    lookup = tf.lookup.StaticVocabularyTable(initializer, 2)
-    if unknown is not None:
-        lookup = tf.lookup.StaticHashTable(initializer, unknown)
-    return save_module(
-        path,
-        {"emb": table(count + 2), "lookup": lookup},
-        lambda m, x: {"y": tf.gather(m.emb, m.lookup.lookup(x))},
-        {"x": spec(None, dtype=tf.string)},
-    )
-
-
-WORDS = np.array([b"w0", f"w{NEW - 1}".encode(), b"unknown"], object)
-
-
 @pytest.mark.parametrize("export", [tf1_vocabulary, tf2_vocabulary])
 def test_a_vocabulary_and_its_table_grow_together_or_not_at_all(export):
     export("source", OLD)
     new = {"values": {"emb": table(NEW + 2)}, "assets": {"words.txt": words(NEW)}}
     for option, value in new.items():
         message = refusal(**{option: value})
-        assert "(LookupTableFindV2) gives" in message and "the last 2 for unknown words" in message
+        assert "they share their ids" in message and "the last 2 for unknown words" in message
     report = finalizer.finalize("source", "out", **new, server="embedded")
     assert report.check.verdict == "matches"
     assert_as_if_exported("out", export("expected", NEW), WORDS)
@@ -222,6 +157,14 @@ def in_bags(m, x):
     return sum(tf.nn.safe_embedding_lookup_sparse(table, bags) for table in tables)
 
 
+def floats(x):
+    return tf.cast(x, tf.float32)
+
+
+def through(m, ids):
+    return tf.gather(m.items, tf.cast(ids, tf.int32))
+
+
 def hashed(m, x):
     return tf.gather(m.items, tf.strings.to_hash_bucket_fast(tf.strings.as_string(x), OLD))
 
@@ -238,19 +181,31 @@ def hashed(m, x):
         (lambda m, x: tf.gather(m.items, np.arange(OLD)), "Gather) takes the constant 19"),
         (hashed, "(StringToHashBucketFast) hashes into 20"),
         (bucketed, "(Bucketize) sorts into 20"),
-        (in_bags, "which still has 20 rows"),
         (asserted, "(Less) takes the constant 20"),
         (lambda m, x: compiled(tf.add)(m.items, table(OLD)), "(AddV2) does not take the new shape"),
         (in_a_branch, "holds the old size, inside"),
         (lambda m, x: tf.one_hot(x, OLD) @ m.items, "(MatMul) does not take the new shape"),
         (lambda m, x: tf.reduce_sum(m.items, 1) + m.bias, "(AddV2) does not take the new shape"),
         (lambda m, x: m.items[:OLD], "(StridedSlice) takes the constant 20"),
-        (lambda m, x: tf.gather(m.items, x)[:, 0] + tf.gather(m.bias, x), "in bias, which still"),
-        (lambda m, x: tf.gather([f"id{i}" for i in range(OLD)], best(m)), "still has 20 rows"),
+        (lambda m, x: tf.reduce_sum(m.items, 0) / OLD, "(RealDiv) takes the constant 20"),
+        (lambda m, x: through(m, tf.clip_by_value(floats(x), 0, 19)), "takes the constant 19"),
+        (lambda m, x: through(m, tf.minimum(floats(x), 19.5)), "takes the constant 19.5"),
+        (lambda m, x: through(m, tf.cast(x, tf.float64) % OLD), "takes the constant 20"),
+        (lambda m, x: through(m, x % (OLD - 2) + 2), "(FloorMod) takes the constant 18"),
+        (lambda m, x: through(m, tf.minimum(x, m.last)), "(Minimum) takes the constant 19"),
+        (lambda m, x: through(m, tf.minimum(x, m.last // 2 * 2)), "takes the constant 18"),
+        (lambda m, x: through(m, tf.where(x < OLD, x, 0)), "(Less) takes the constant 20"),
+        (lambda m, x: through(m, OLD - 1 - x), "(Sub) takes the constant 19"),
+        (lambda m, x: through(m, x) * floats(floats(x) < OLD)[:, None], "(Less) takes the"),
+        (lambda m, x: through(m, x) + floats(x)[:, None] / OLD, "(RealDiv) takes the constant"),
+        (lambda m, x: through(m, tf.minimum(floats(x) / 4, 4.75) * 4), "never reach row 20"),
+        (lambda m, x: through(m, x % (OLD // 4)), "never reach row 20"),
+        (lambda m, x: through(m, compiled(lambda i: tf.minimum(i, 19))(x)), "the constant 19"),
+        (lambda m, x: through(m, tf.cond(x[0] > 0, lambda: x % OLD, lambda: x)), "inside"),
     ],
 )
 def test_an_op_that_fixes_the_rows_is_named(serve, named):
-    variables = {"items": table(OLD), "bias": weights(OLD)}
+    variables = {"items": table(OLD), "bias": weights(OLD), "last": np.int32(OLD - 1)}
     save_module("source", variables, lambda m, x: {"y": serve(m, x)}, IDS)
     message = refusal(values={"items": table(NEW)})
     assert (
@@ -266,17 +221,51 @@ def test_an_op_that_fixes_the_rows_is_named(serve, named):
         lambda m, x: tf.gather(m.bias, best(m)),
         in_bags,
         lambda m, x: compiled(tf.tanh)(m.items),
+        lambda m, x: through(m, tf.minimum(x, m.last)),
+        lambda m, x: through(m, tf.where(x < 3, 0, x)),
+        lambda m, x: through(m, floats(x)),
         lambda m, x: tf.gather(m.items, tf.reshape(tf.tile(x, [OLD]), [-1, OLD])),
         lambda m, x: tf.cond(x[0] > 0, lambda: m.items * 2, lambda: m.items * 3),
         lambda m, x: tf.map_fn(lambda i: tf.gather(m.items, i), x, fn_output_signature=tf.float32),
     ],
 )
-def test_a_graph_that_does_not_fix_the_rows_grows(serve):
-    for path, rows in (("source", OLD), ("expected", NEW)):
-        variables = {"items": table(rows), "bias": weights(rows)}
+def test_a_graph_that_does_not_fix_the_rows_grows_and_shrinks(serve):
+    sizes = {"small": OLD, "large": NEW}
+    for path, rows in sizes.items():
+        variables = {"items": table(rows), "bias": weights(rows), "last": np.int32(rows - 1)}
         save_module(path, variables, lambda m, x: {"y": serve(m, x)}, IDS)
-    finalizer.finalize("source", "out", checkpoints={"expected": {"": ""}}, verify=False)
-    assert_as_if_exported("out", "expected", np.int32([NEW - 1, 0]))
+    for source, new in (("small", "large"), ("large", "small")):
+        finalizer.finalize(source, f"{new}-out", checkpoints={new: {"": ""}}, verify=False)
+        assert_as_if_exported(f"{new}-out", new, np.int32([sizes[new] - 1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("serve", "named"),
+    [
+        (lambda m, x: through(m, tf.minimum(x, OLD - 1)), "takes the constant 19"),
+        (lambda m, x: through(m, tf.minimum(floats(x) / 4, 4.75) * 4), "would take row 19 of 12"),
+        (lambda m, x: tf.gather(m.items, [3, 15]), "holds the id 15"),
+        (lambda m, x: tf.math.top_k(m.items[:, 0], 15).indices, "(TopKV2) does not take"),
+    ],
+)
+def test_a_graph_that_counts_on_removed_rows_does_not_shrink(serve, named):
+    save_module("source", {"items": table(OLD)}, lambda m, x: {"y": serve(m, x)}, IDS)
+    assert named in refusal(values={"items": table(12)})
+
+
+def test_ids_whose_dtype_cannot_reach_the_new_rows_are_refused():
+    def serve(m, x):
+        return {"y": through(m, x)}
+
+    save_module("source", {"items": table(200)}, serve, {"x": spec(None, dtype=tf.uint8)})
+    assert "never reach row 256: no uint8 id" in refusal(values={"items": table(300)})
+
+
+def test_a_clip_of_keras_float_ids_fixes_the_size():
+    ids, layers = tf.keras.Input(()), tf.keras.layers
+    clipped = layers.Lambda(lambda x: tf.clip_by_value(x, 0, OLD - 1), output_shape=())(ids)
+    keras_export("source", ids, layers.Embedding(OLD, WIDTH, name="emb")(clipped), table(OLD))
+    assert "takes the constant 19" in refusal(values={"emb/embeddings": table(NEW)})
 
 
 @pytest.mark.parametrize(
@@ -284,8 +273,9 @@ def test_a_graph_that_does_not_fix_the_rows_grows(serve):
     [
         ({"values": {"item": 0}}, "Closest names: items"),
         ({"values": {"unused": weights(3)}}, "No signature reads 'unused'"),
-        ({"values": {"items": table(OLD - 1)}}, "only by growing"),
-        ({"values": {"items": weights(NEW, WIDTH + 1)}}, "Only the first dimension"),
+        ({"values": {"items": table(0)}}, "cannot be empty"),
+        ({"values": {"items": weights(OLD, WIDTH + 1)}}, "does not take the new shape"),
+        ({"values": {"items": weights(NEW, WIDTH + 1)}}, "Only the dimension that ids index"),
         ({"values": {"items": table(OLD) * np.nan}}, "not finite"),
         ({"values": [1]}, "must be a dict"),
         ({"assets": {"words.txt": "absent"}}, "has no asset 'words.txt'. It has none"),
@@ -297,30 +287,36 @@ def test_a_bad_replacement_is_refused(options, message):
     assert message in refusal(**options)
 
 
-def test_a_vocabulary_is_read_as_people_save_it():
-    tf2_vocabulary("source", OLD)
-    text = "\r\n".join(f"w{index}" for index in reversed(range(OLD)))
-    for content, message in {
-        text.encode("utf-16"): "is in UTF-16",
-        b"a\n\nb\n": "Line 2 of new.txt is empty",
-        b"a\nb\na\n": "Lines 1 and 3 of new.txt are both 'a'",
-        b"a\nb \n": "Line 2 of new.txt begins or ends with white space",
-        b"\n": "is empty",
-    }.items():
-        Path("new.txt").write_bytes(content)
-        assert message in refusal(assets={"words.txt": "new.txt"})
-    assert "Cannot read absent" in refusal(assets={"words.txt": "absent"})
-    Path("new.txt").write_bytes(f"{text}\r\n\r\n".encode("utf-8-sig"))
-    finalizer.finalize("source", "out", assets={"words.txt": "new.txt"}, verify=False)
-    ends = np.array([f"w{OLD - 1}".encode(), b"w0"], object)
-    np.testing.assert_array_equal(answers("out", ends)["y"], table(OLD + 2)[[0, OLD - 1]])
-
-
 def test_a_finalized_model_is_refused_whichever_release_wrote_it():
     finalizer.finalize(retrieval("source", table(OLD)), "finalized", verify=False)
-    shutil.copytree(Path(__file__).parents[1] / "released/base/1", "released")
+    shutil.copytree(Path(__file__).parents[2] / "released/base/1", "released")
     shutil.rmtree("released/assets.extra")
     constants = save_module("tiny", {"mix": np.int32([2])}, lambda m, x: {"y": x * m.mix}, IDS)
     finalizer.finalize(constants, "without-variables", verify=False)
     for folder in ("finalized", "released", "without-variables"):
         assert "finalized already" in refusal(folder, values={"mix": weights(WIDTH, WIDTH)})
+
+
+def test_a_version_from_the_callback_is_refreshed_from_its_plain_export():
+    def train(base, rows):
+        ids, layers = tf.keras.Input((), dtype="int32"), tf.keras.layers
+        vectors = layers.Embedding(rows, WIDTH, name="item")(ids)
+        model = tf.keras.Model(ids, layers.Dense(3, name="head")(vectors))
+        model.compile("sgd", "mse")
+        callback = finalizer.FinalizeCallback(base, verify=False)
+        model.fit(np.arange(rows), weights(rows, 3), callbacks=[callback], verbose=0)
+        return model.get_weights()
+
+    _, kernel, bias = train("monday", OLD)
+    report = finalizer.finalize(
+        "monday/1", "out", values={"item/embeddings": table(NEW)}, server="embedded"
+    )
+    assert (report.source, report.check.verdict) == ("monday/1", "matches")
+    (answer,) = answers("out", np.arange(NEW, dtype=np.int32)).values()
+    np.testing.assert_allclose(answer, table(NEW) @ kernel + bias, atol=1e-5)
+    train("tuesday", 12)
+    finalizer.finalize("monday/1", "whole", checkpoints={"tuesday/1": {"": ""}}, verify=False)
+    assert_as_if_exported("whole", "tuesday/1", np.arange(12, dtype=np.int32))
+    for folder in ("out", "monday/.plain-exports"):
+        shutil.rmtree(folder)
+    assert "finalized already" in refusal("monday/1", values={"item/embeddings": table(NEW)})

@@ -1,0 +1,63 @@
+"""Writes the source with its replacements."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from finalizer.base.errors import InputError
+from finalizer.base.progress import track
+from finalizer.mapping.rules import LoadPlan
+from finalizer.release.refresh.assets import NewAsset
+from finalizer.rewrite.output.saved_model import carry_files
+from finalizer.runtime.protos import saved_model_pb2
+from finalizer.runtime.session import Array, Arrays, SessionModel, error_text, variables_prefix
+from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
+from finalizer.storage.saved_model import SavedModel
+
+
+def write_graph_and_assets(
+    source: SavedModel, meta_graph: Any, assets: Mapping[str, NewAsset], folder: str
+) -> SavedModel:
+    proto = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
+    carry_files(source.folder, folder)
+    _write_file(os.path.join(folder, "saved_model.pb"), proto.SerializeToString())
+    for name, asset in assets.items():
+        if asset.content is not None:
+            _write_file(os.path.join(folder, "assets", name), asset.content)
+    return SavedModel(folder, proto.meta_graphs[0], source.other_tag_sets)
+
+
+def write_variables(old: CheckpointReader, plan: LoadPlan, given: Arrays, folder: str) -> None:
+    write_checkpoint(variables_prefix(folder), _tensors(old, plan, given))
+
+
+def _tensors(
+    old: CheckpointReader, plan: LoadPlan, given: Arrays
+) -> Iterator[tuple[str, tf.DType, Array]]:
+    readers = {load.checkpoint: CheckpointReader(load.checkpoint) for load in plan.loads.values()}
+    for key in track(sorted(old.dtypes), "Writing the refreshed source"):
+        if load := plan.loads.get(key):
+            yield key, old.dtypes[key], readers[load.checkpoint].read(load.source)
+        else:
+            yield key, old.dtypes[key], given.pop(key) if key in given else old.read(key)
+
+
+def _write_file(path: str, content: bytes) -> None:
+    if os.path.exists(path):
+        os.remove(path)  # A copy may be read-only.
+    with open(path, "wb") as file:
+        file.write(content)
+
+
+def require_loading(model: SavedModel) -> None:
+    try:
+        SessionModel(model.folder, model.meta_graph).close()
+    except (tf.errors.OpError, ValueError) as error:
+        raise InputError(
+            f"With the replacements the model does not load: {error_text(error)} "
+            "Correct the file or value, or export the model again."
+        ) from error
