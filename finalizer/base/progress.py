@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from finalizer.base.text import printable
+
 Item = TypeVar("Item")
 Tracker = Callable[[Sequence[Any], str], Iterable[Any]]
 
@@ -18,6 +20,16 @@ IN_REPORT = "in_report"  # Marks a log record that a command leaves out, since i
 QUIET_LOGS = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 _tracker: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
+
+
+def _as_text(record: logging.LogRecord) -> bool:
+    """A training program's log reaches a terminal too."""
+    if (shown := printable(message := record.getMessage())) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+log.addFilter(_as_text)
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Annotated
 
 import typer
@@ -21,8 +22,10 @@ from finalizer.cli import (
     verify,
 )
 from finalizer.cli.replacements import KeepsOrder
+from finalizer.cli.terminal import PrintsText, TextOnly
 
 app = typer.Typer(
+    cls=PrintsText,
     help="Compute a model's weights-only tensors once, and prove the served answers right.",
     no_args_is_help=True,
     add_completion=False,
@@ -61,4 +64,5 @@ app.command(context_settings=graft.CONTEXT_SETTINGS)(graft.graft)
 
 
 def main() -> None:
+    sys.stderr = TextOnly(sys.stderr)  # A traceback is printed after the command has ended.
     app(prog_name="finalizer")

@@ -11,16 +11,15 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import Annotated
 
 import typer
 
 from finalizer.base.errors import FinalizerError, InputError
 from finalizer.base.progress import IN_REPORT, QUIET_LOGS, log, tracking_with
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from finalizer.cli.terminal import console as console
+from finalizer.cli.terminal import progress_bar
 
 SERVER_HELP = (
     "What serves the model: container (TF Serving's image), binary "
@@ -59,21 +58,13 @@ NoVerify = Annotated[
 ]
 
 
-def console(*, stderr: bool = False) -> Console:
-    """Prints text as it is: names with brackets are not markup, and a pipe does not cut lines."""
-    from rich.console import Console
-
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
-
-
 @contextlib.contextmanager
 def command(
     *, verbose: bool, as_json: bool = False, imports: Iterable[str] | None = None
 ) -> Iterator[None]:
     """Wraps the body of a command, which imports the library only once inside."""
     try:
-        with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(_progress_bar):
+        with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
             _import_tensorflow(verbose)
             for package in imports or ():
                 _import_package(package)
@@ -112,14 +103,6 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
-    if not sys.stderr.isatty():
-        return items
-    from rich.progress import track
-
-    return track(items, description, console=console(stderr=True), transient=True)
 
 
 def _import_tensorflow(verbose: bool) -> None:

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import typer
 
+from finalizer.base.text import printable
+
 Item = TypeVar("Item")
 WIDTH = 100
 _MAX_REMARKS, _MAX_NAMES = 4, 3
@@ -31,7 +33,7 @@ class Page:
             break_long_words=False,
             break_on_hyphens=False,
         )
-        lines = wrapper.wrap(text)
+        lines = wrapper.wrap(text := printable(text))
         if max_lines and len(lines) > max_lines and not self.shows_everything:
             wrapper.max_lines, self.is_cut = max_lines, True
             # A word that fits no line would be cut whole, with all that follows it.

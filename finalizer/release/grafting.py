@@ -12,6 +12,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log, track
 from finalizer.base.reports import Report
+from finalizer.base.text import printable
 from finalizer.mapping.assignable import describe_value
 from finalizer.mapping.catalog import Entry, entries_of
 from finalizer.mapping.rules import (
@@ -103,7 +104,7 @@ def graft(
         allow_missing=allow_missing,
     )
     if dry_run:
-        print(report)
+        print(printable(str(report)))
     else:
         log.info("%s", report)
     grafted = Grafted(report.checkpoint or report.previous)
