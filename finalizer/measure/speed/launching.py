@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,14 +11,15 @@ from dataclasses import dataclass
 
 import psutil
 
+from finalizer.base.cpus import schedulable_cpus, usable_cpus
 from finalizer.base.errors import InputError
 from finalizer.check.server_limits import graph_flags
 from finalizer.serving.client import Client
 from finalizer.serving.servers import BinaryServer, EmbeddedServer, ExternalServer, choose_servers
 from finalizer.storage.saved_model import SavedModel
 
-CPUS = os.cpu_count() or 1
-_GRPC_THREADS = 4 * CPUS  # TF Serving's default. It refuses the requests beyond them.
+CPUS = usable_cpus()
+_GRPC_THREADS = 4 * schedulable_cpus()  # TF Serving's default. It refuses the requests beyond them.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +16,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
+from finalizer.base.cpus import schedulable_cpus
 from finalizer.base.errors import InputError, RequestError
 from finalizer.serving.embedded.config import channel_arguments, server_credentials
 from finalizer.serving.embedded.flags import Flags
@@ -119,7 +119,7 @@ def listening(versions: VersionTable, flags: Flags, reload: Reload | None = None
     """Serves until the block ends, and yields the address."""
     # With port sharing, a second server on this port would silently take half of the requests.
     options = {**dict(MESSAGE_LIMITS), "grpc.so_reuseport": 0, **channel_arguments(flags)}
-    threads = flags.grpc_max_threads or 4 * (os.cpu_count() or 1)
+    threads = flags.grpc_max_threads or 4 * schedulable_cpus()
     with ThreadPoolExecutor(threads, thread_name_prefix="finalizer-serve") as pool:
         server = grpc.server(pool, options=list(options.items()))
         prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(
