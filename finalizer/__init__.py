@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from finalizer.release.verify import verify
     from finalizer.serving.client import Client
     from finalizer.serving.embedded.serve import serve
-    from finalizer.training.estimator.exporter import FinalizeExporter, export_estimator
+    from finalizer.training.estimator.export import export_estimator
+    from finalizer.training.estimator.exporter import FinalizeExporter
     from finalizer.training.estimator.use_cache import use_cache
     from finalizer.training.keras.callback import FinalizeCallback
     from finalizer.training.keras.export import export_model
@@ -109,7 +110,7 @@ _MODULE_OF = {
     "VersionsReport": "release.history",
     "bench": "release.benchmark",
     "compare": "release.comparison",
-    "export_estimator": "training.estimator.exporter",
+    "export_estimator": "training.estimator.export",
     "export_model": "training.keras.export",
     "finalize": "release.finalize",
     "graft": "release.grafting",

@@ -11,6 +11,7 @@ import finalizer
 from finalizer.storage.checkpoint_state import CachedKeys, read_cached_keys, resolve_checkpoint
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.version_record import REPORT_FILE
+from finalizer.storage.versions import plain_export_of
 from finalizer.training.estimator.best_export import best_evaluation
 
 RELEASED = Path(__file__).parent / "released"
@@ -60,6 +61,27 @@ def test_versions_are_listed_with_what_is_known_and_roll_back(copy):
         (None, None, "matches"),
         (None, 3, None),
         (None, None, "matches"),
-        (str(PLAIN), 3, "not checked"),
+        ("2", 3, "not checked"),
     ]
     assert all(each.time and each.bytes and not each.problem for each in listed)
+
+
+def test_recorded_versions_list_gate_and_roll_back(copy):
+    base, rows = copy / "recorded", np.arange(24, dtype=np.float32).reshape(6, 4)
+    listed = finalizer.versions(base).versions
+    assert [(each.source, each.check, each.restores, each.rolled_back) for each in listed] == [
+        ("ram://runs/monday", "serves", None, False),
+        ("module", "matches", None, False),
+        ("ram://runs/inverted", "not checked", None, True),
+        ("module", "matches", 2, False),
+    ]
+    assert all(each.loadable and not each.problem and not each.gate for each in listed)
+    assert plain_export_of(base / "2") is None
+
+    gate = {"inputs": rows, "server": "embedded", "max_drift": 0.1}
+    with pytest.raises(finalizer.MismatchError, match="recorded/4"):
+        finalizer.publish(base / "3", base, **gate)
+    assert finalizer.publish(base / "1", base, **gate) == str(base / "6")  # 5 was deleted.
+    assert [finalizer.rollback(base).restored for _ in range(2)] == [4, 1]
+    listed = finalizer.versions(base).versions
+    assert (listed[4].gate["against"], listed[-1].source) == (4, "monday")

@@ -127,6 +127,8 @@ def print_compare_report(report: CompareReport) -> None:
     if report.outputs:
         out.print(table)
     lines = [*_moved_rows(report), *report.notes]
+    if report.ungated:
+        lines.append(f"No threshold gates {', '.join(report.ungated)}.")
     if report.verdict != "failed":  # Else the error lists them.
         lines += (f"warning: {problem}" for problem in report.problems)
     if report.inputs == "generated":

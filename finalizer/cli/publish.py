@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from finalizer.base.errors import InputError
 from finalizer.check.thresholds import Thresholds
 from finalizer.cli import compare
 from finalizer.cli.check_printing import print_verify_report
@@ -47,12 +48,19 @@ def publish(
     min_overlap: compare.MinOverlap = None,
     kind: compare.Kinds = None,
     keep: Annotated[
-        int | None, typer.Option(metavar="N", help="Then delete all but the newest N versions.")
+        int | None,
+        typer.Option(metavar="N", help="Then delete all but the newest N that can load."),
     ] = None,
     no_warmup: Annotated[
         bool,
         typer.Option(
             "--no-warmup", help="Store no warmup requests for a server to replay at load."
+        ),
+    ] = False,
+    real_warmup: Annotated[
+        bool,
+        typer.Option(
+            "--real-warmup", help="Store some of --inputs for warmup, in place of generated ones."
         ),
     ] = False,
     no_verify: NoVerify = False,
@@ -64,7 +72,7 @@ def publish(
 ) -> None:
     """Check a model, and make it the next version that servers load.
 
-    The thresholds of `compare` gate it against the newest version that is there.
+    The thresholds of `compare` gate it against the newest version that can load.
     """
     with (
         command(verbose=verbose, as_json=as_json, imports=imports),
@@ -74,6 +82,8 @@ def publish(
         from finalizer.check.options import CheckOptions
         from finalizer.release.publish import publish_and_report
 
+        if real_warmup and no_warmup:
+            raise InputError("--real-warmup and --no-warmup contradict each other. Drop one.")
         tolerances = parse_tolerances(tolerance)
         limits = (max_drift, min_cosine, min_agreement, min_overlap)
         gate = Thresholds(**compare.parse_thresholds(*limits, kinds=kind))
@@ -85,7 +95,7 @@ def publish(
             verify=not no_verify,
             keep=keep,
             tags=tags,
-            warmup=not no_warmup,
+            warmup="real" if real_warmup else not no_warmup,
         )
         if as_json:
             typer.echo(report.to_json())
@@ -94,6 +104,6 @@ def publish(
             print_verify_report(report.check, everything)
         if report.gate:
             compare.print_compare_report(report.gate)
-        if report.warmup == "written" and inputs:
-            typer.echo(f"The warmup file holds requests from {inputs}. --no-warmup leaves it out.")
+        if report.warmup == "written" and real_warmup:
+            typer.echo(f"The warmup file holds requests from {inputs}.")
         typer.echo(f"Published {report.version}{'' if report.check else ' without a check'}")

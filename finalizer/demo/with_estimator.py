@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from finalizer.demo import task
 from finalizer.storage.files import as_path
-from finalizer.training.estimator.exporter import export_estimator
+from finalizer.training.estimator.export import export_estimator
 from finalizer.training.v1.declare.api import precompute
 from finalizer.training.v1.hooks.finalize_hook import FinalizeHook
 

@@ -7,13 +7,14 @@ import os
 from finalizer.base.progress import log
 from finalizer.base.units import size_text
 from finalizer.check.options import CheckOptions
-from finalizer.release.build import FinalizeReport, build_and_check, relabelled
-from finalizer.release.gate import apply_gate
-from finalizer.release.publish import publish_staged, version_record
+from finalizer.release.build import build_and_check, relabelled
+from finalizer.release.landing import Landing
+from finalizer.release.stored_report import store_report
+from finalizer.release.warmup import Warmup
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.storage.files import PathLike, as_path, copy_folder, staging_folder
 from finalizer.storage.saved_model import open_saved_model
-from finalizer.storage.version_record import REPORT_FILE
+from finalizer.storage.version_record import VersionRecord
 from finalizer.storage.versions import check_export_base
 
 
@@ -25,6 +26,7 @@ def finalize_and_publish(
     *,
     reference: PathLike | None = None,
     keep: int | None = None,
+    warmup: Warmup = True,
     made_from: str = "",
     step: int | None = None,
 ) -> str:
@@ -39,25 +41,22 @@ def finalize_and_publish(
         report, checked = build_and_check(
             model, staged, options, checks, reference=as_path(reference or source)
         )
-        if checks:
-            apply_gate(staged, base, checks, made_from or model.folder)
-        _store_report(report, staged, made_from)
-        record = version_record(made_from, step, report.check, report.reduced_precision)
-        requests = checked.requests if checked else []
-        is_given = checks is not None and checks.inputs is not None
-        copy_folder(as_path(reference or source), plain := os.path.join(staging, "plain"))
-        version = publish_staged(
+        # An exporter returns only a path, so its report travels with the version.
+        store_report(
             staged,
-            base,
-            record,
-            requests=requests,
-            keep=keep,
-            replace_warmup=is_given,
-            plain_export=plain,
+            relabelled(report, made_from, "", "").to_dict(),
+            saw_real_requests=checks is not None and checks.inputs is not None,
+            places=(base, model.folder, os.path.dirname(made_from)),
         )
+        copy_folder(as_path(reference or source), plain := os.path.join(staging, "plain"))
+        record = VersionRecord(
+            source=made_from, step=step, reduced_precision=report.reduced_precision
+        )
+        landing = Landing(base, checks, made_from or model.folder, keep, warmup)
+        published = landing.publish(staged, checked, record, plain)
     log.info(
         "Exported %s: %d tensors declared, %d more cached, %d rewrites, %s. %s",
-        version,
+        published.version,
         len(report.declared),
         len(report.cached),
         len(report.rewrites),
@@ -66,13 +65,8 @@ def finalize_and_publish(
     )
     if report.reduced_precision:
         log.info("It has %s.", " and ".join(report.reduced_precision))
-    return version
-
-
-def _store_report(report: FinalizeReport, folder: str, made_from: str) -> None:
-    """An exporter returns only a path, so its report travels with the version."""
-    report = relabelled(report, made_from, "", "")
-    path = os.path.join(folder, REPORT_FILE)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(report.to_json())
+    for note in report.notes:
+        log.info("%s", note)
+    if published.gate and published.gate.ungated:
+        log.warning("No threshold gated %s.", ", ".join(published.gate.ungated))
+    return published.version

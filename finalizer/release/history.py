@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.base.progress import log
+from finalizer.base.progress import log, track
 from finalizer.base.reports import Report
+from finalizer.release.lineage import Entry, entries_of, rejected_in
+from finalizer.release.loading import why_unloadable
+from finalizer.release.stored_report import clean_copied_report
 from finalizer.storage import files
 from finalizer.storage.files import PathLike
-from finalizer.storage.saved_model import check_intact, is_saved_model
-from finalizer.storage.version_record import VersionRecord, read_record
-from finalizer.storage.versions import add_version, check_export_base, list_models, list_versions
+from finalizer.storage.locks import locked
+from finalizer.storage.saved_model import is_saved_model
+from finalizer.storage.uploads import uploaded
+from finalizer.storage.versions import add_version, check_export_base, list_versions
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,17 @@ class Version:
         path: Its folder.
         time: When it was published, in ISO 8601 and UTC.
         bytes: The size of its files.
-        source: The model or checkpoint that it was made from.
+        source: The name of the model or checkpoint that it was made from.
         step: The training step of its weights.
         check: The check's verdict, as in `VerifyReport`, or "not checked".
         runtimes: Where that check ran.
         restores: For a rollback, the version that it is a copy of.
         rolled_back: Whether a rollback has left this model behind.
-        problem: What is wrong with its files, if listing them showed anything.
+        problem: What is wrong with its files, if anything.
         reduced_precision: What it stores or computes narrowly, such as "int8 tables".
+        loadable: Whether a server can load it and answer from it.
+        gate: The gate that it passed: its `thresholds`, the version that it was held `against`,
+            the `outputs` with their measures, and those that were `ungated`.
     """
 
     number: int
@@ -49,11 +59,13 @@ class Version:
     rolled_back: bool
     problem: str | None
     reduced_precision: list[str]
+    loadable: bool | None
+    gate: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
 class VersionsReport(Report):
-    """The `versions` of `base`, oldest first. By default a server loads the last."""
+    """The `versions` of `base`, oldest first. A server holds the last that is loadable."""
 
     base: str
     versions: list[Version]
@@ -68,38 +80,23 @@ class RollbackReport(Report):
     replaced: int
 
 
-def versions(export_base: PathLike) -> VersionsReport:
+def versions(export_base: PathLike, *, quick: bool = False) -> VersionsReport:
     """Lists everything in a base that a server would take for a version. Writes nothing.
 
     Args:
         export_base: The folder that holds the numbered versions.
+        quick: Judge weights by their size alone, and do not read them against their checksums.
 
     Returns:
-        Each version's time, size, source, step and check, as far as they are known.
+        Each version's time, size, source, step, check and gate, as far as they are known.
 
     Raises:
         InputError: `export_base` is not a folder of versions.
     """
     base = _existing_base(export_base)
-    found = [(path, *_inspected(number, path)) for number, path in list_versions(base)]
-    rejected = _rejected([record for _, record, _, _ in found])
-    listed = [
-        Version(
-            record.number or 0,
-            path,
-            record.time,
-            size,
-            record.source,
-            record.step,
-            record.check,
-            record.runtimes,
-            record.restores,
-            _original(record) in rejected,
-            problem,
-            record.reduced_precision,
-        )
-        for path, record, size, problem in found
-    ]
+    entries = entries_of(base)
+    rejected = rejected_in(entries)
+    listed = [_listed(each, rejected, quick) for each in track(entries, "Reading the versions")]
     return VersionsReport(base, listed)
 
 
@@ -109,7 +106,7 @@ def rollback(export_base: PathLike, to: int | None = None) -> RollbackReport:
     Args:
         export_base: The folder that holds the numbered versions.
         to: The version to go back to. By default, the model before the newest one, passing over
-            those that a rollback has left behind.
+            those that a rollback has left behind and those that cannot load.
 
     Returns:
         The new version's folder, and the numbers of the versions that it restores and replaces.
@@ -120,31 +117,40 @@ def rollback(export_base: PathLike, to: int | None = None) -> RollbackReport:
     """
     base = _existing_base(export_base)
     check_export_base(base)
-    paths = dict(list_models(base))
-    if not paths:
+    if not (entries := entries_of(base)):
         raise InputError(f"{base} holds no version. Publish one first.")
-    records = {number: read_record(path, number) for number, path in paths.items()}
-    newest, rejected = max(records), _rejected(list(records.values()))
-    if to is None:
-        to = _previous(base, records, rejected)
-    elif isinstance(to, bool) or not isinstance(to, int) or to not in records:
-        numbers = ", ".join(map(str, list(records)[-20:]))
-        raise InputError(f"{base} has no version {to!r}. Choose one of: {numbers}.")
-    elif to == newest:
-        raise InputError(f"Version {to} is the newest in {base} already. Choose an earlier one.")
-    original = _original(records[to])
-    rejected = (rejected | {_original(records[newest])}) - {original}
+    problem_of = functools.cache(why_unloadable)
+    newest, rejected = entries[-1], rejected_in(entries)
+    target = _previous(base, entries, problem_of) if to is None else _named(base, entries, to)
+    if problem := problem_of(target.path):
+        raise InputError(
+            f"No server could load version {target.number}. {problem} "
+            "Or name another version, with --to."
+        )
+    for each in reversed(entries):  # Down to the one in service.
+        rejected.add(each.original)
+        if not problem_of(each.path):
+            break
     record = dataclasses.replace(
-        records[to], restores=original, replaces=newest, rejected=sorted(rejected)
+        target.record,
+        restores=target.original,
+        replaces=newest.number,
+        rejected=sorted(rejected - {target.original}),
     )
-    log.info("Copying version %d", to)
-    with files.staging_folder(base, paths[to]) as staging:
-        files.copy_folder(paths[to], staged := os.path.join(staging, "model"))
-        try:
-            check_intact(staged)
-        except InputError as error:
-            raise InputError(f"{error} Or name another version, with --to.") from error
-        return RollbackReport(add_version(staged, base, record), to, newest)
+    log.info("Copying version %d", target.number)
+    with files.staging_folder(base, target.path) as staging:
+        files.copy_folder(target.path, staged := os.path.join(staging, "model"))
+        clean_copied_report(staged)
+        with uploaded(staged, base) as hidden:
+            is_whole = why_unloadable(staged) is None
+            with locked(base):
+                if not is_whole or list_versions(base)[-1:] != [(newest.number, newest.path)]:
+                    raise InputError(
+                        f"The versions of {base} changed during the rollback, so it was not made. "
+                        "See `finalizer versions`, and roll back again if that is still needed."
+                    )
+                version = add_version(hidden, base, record)
+    return RollbackReport(version, target.number, newest.number)
 
 
 def _existing_base(export_base: PathLike) -> str:
@@ -158,35 +164,51 @@ def _existing_base(export_base: PathLike) -> str:
     return base
 
 
-def _inspected(number: int, path: str) -> tuple[VersionRecord, int | None, str | None]:
-    """The record, the size, and a problem. One damaged version must not hide the others."""
-    record = VersionRecord(number)
-    if not is_saved_model(path):
-        return record, None, "It holds no SavedModel, so a server cannot load it."
+def _listed(entry: Entry, rejected: set[int], quick: bool) -> Version:
+    """One damaged version must not hide the others."""
+    record, size, loadable, problem = entry.record, None, None, None
     try:
-        record = read_record(path, number)
-        return record, files.folder_bytes(path), None
+        problem = why_unloadable(entry.path, read_weights=not quick)
+        loadable = problem is None
+        size = files.folder_bytes(entry.path) if is_saved_model(entry.path) else None
     except (InputError, tf.errors.OpError) as error:
-        return record, None, str(error)
+        problem = problem or str(error)
+    return Version(
+        entry.number,
+        entry.path,
+        record.time,
+        size,
+        record.source,
+        record.step,
+        record.check,
+        record.runtimes,
+        record.restores,
+        entry.original in rejected,
+        problem or entry.damage,
+        record.reduced_precision,
+        loadable,
+        record.gate,
+    )
 
 
-def _original(record: VersionRecord) -> int:
-    """The number under which this model was first published."""
-    return (record.number or 0) if record.restores is None else record.restores
+def _named(base: str, entries: list[Entry], to: object) -> Entry:
+    by_number = {each.number: each for each in entries}
+    if isinstance(to, bool) or not isinstance(to, int) or to not in by_number:
+        numbers = ", ".join(map(str, list(by_number)[-20:]))
+        raise InputError(f"{base} has no version {to!r}. Choose one of: {numbers}.")
+    if to == entries[-1].number:
+        raise InputError(f"Version {to} is the newest in {base} already. Choose an earlier one.")
+    return by_number[to]
 
 
-def _rejected(records: list[VersionRecord]) -> set[int]:
-    """The latest rollback lists them all, so retention may delete the earlier ones."""
-    rollbacks = [record for record in records if record.restores is not None]
-    return set(rollbacks[-1].rejected if rollbacks else ())
-
-
-def _previous(base: str, records: dict[int, VersionRecord], rejected: set[int]) -> int:
-    current = _original(records[max(records)])
-    for number, record in reversed(records.items()):
-        if _original(record) < current and _original(record) not in rejected:
-            return number
+def _previous(base: str, entries: list[Entry], problem_of: Callable[[str], str | None]) -> Entry:
+    """If the newest cannot load, going back means the last model that can."""
+    newest, rejected = entries[-1], rejected_in(entries)
+    for each in reversed(entries[:-1]):
+        is_earlier = each.original < newest.original or problem_of(newest.path)
+        if is_earlier and each.original not in rejected and not problem_of(each.path):
+            return each
     raise InputError(
-        f"{base} has no earlier model to go back to, other than any that was rolled back. "
-        "See `finalizer versions`, and name one with --to."
+        f"{base} has no earlier model to go back to, other than any that was rolled back or "
+        "cannot load. See `finalizer versions`, and name one with --to."
     )

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import stat
+import sys
 import tempfile
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
+from finalizer.storage import scratch
 from finalizer.storage.write_errors import naming_a_full_disk, shown_as, writing_in
 
 PathLike = str | os.PathLike[str]
@@ -41,7 +43,10 @@ def as_path(path: PathLike | bytes) -> str:
 
 def _plain(path: str) -> str:
     text = path.removeprefix("file://")
-    return text if text.endswith("://") else text.rstrip("/") or "/"
+    if not is_local(text):
+        return text if text.endswith("://") else text.rstrip("/")
+    drive, rest = os.path.splitdrive(text)
+    return drive + (rest.rstrip(f"/{os.sep}") or rest[:1])
 
 
 def _check_name(path: str) -> None:
@@ -53,7 +58,7 @@ def _check_name(path: str) -> None:
         ) from None
     if b"\0" in encoded:
         raise InputError(f"The name {path!r} holds a NUL character. Remove it.")
-    longest = max(map(len, encoded.split(b"/")))
+    longest = max(map(len, encoded.replace(os.sep.encode(), b"/").split(b"/")))
     if is_local(path) and (longest > _NAME_BYTES or len(encoded) > _PATH_BYTES):
         raise InputError(
             f"The path {path[:60]}... is too long: a name has at most {_NAME_BYTES} bytes, and a "
@@ -95,7 +100,7 @@ def list_folder(folder: str) -> list[str]:
 
 def list_files(folder: str) -> list[str]:
     """Every file below `folder`, relative to it, with a SavedModel's graph file last."""
-    found = [path.removeprefix(folder).lstrip("/") for path in _files_below(folder, ())]
+    found = [path.removeprefix(folder).lstrip(f"/{os.sep}") for path in _files_below(folder, ())]
     return sorted(found, key=lambda name: (name in GRAPH_FILES, name))
 
 
@@ -120,14 +125,17 @@ def folder_bytes(folder: str) -> int:
     return sum(tf.io.gfile.stat(os.path.join(folder, name)).length for name in list_files(folder))
 
 
-def copy_folder(source: str, destination: str) -> None:
+def copy_folder(source: str, destination: str, names: Iterable[str] | None = None) -> None:
     """Copies with the graph file last: until then, no loader takes the folder for a model."""
     tf.io.gfile.makedirs(destination)
-    for name in list_files(source):
+    for name in list_files(source) if names is None else names:
         original, copy = os.path.join(source, name), os.path.join(destination, name)
         tf.io.gfile.makedirs(os.path.dirname(copy))
         tf.io.gfile.copy(original, copy)
-        if not is_local(destination) and not _same_bytes(original, copy):
+        if is_local(destination):
+            # Windows can neither flush nor delete a copy that stayed read-only.
+            os.chmod(copy, os.stat(copy).st_mode | stat.S_IWUSR)
+        elif not _same_bytes(original, copy):
             raise InputError(f"{copy} did not read back as written. Check that store and retry.")
 
 
@@ -156,7 +164,7 @@ def remove_tree(folder: str) -> None:
 
 def write_atomically(path: str, text: str) -> None:
     """Replaces a small file in one rename."""
-    temporary = os.path.join(os.path.dirname(path), f".finalizer-{uuid.uuid4().hex}")
+    temporary = os.path.join(os.path.dirname(path), scratch.new_name())
     try:
         with tf.io.gfile.GFile(temporary, "w") as file:
             file.write(text)
@@ -171,11 +179,11 @@ def write_atomically(path: str, text: str) -> None:
 def temporary_folder(label: str) -> Iterator[str]:
     """A new, empty local folder, removed on exit. Errors call a folder in it `label`."""
     with (
-        tempfile.TemporaryDirectory(prefix="finalizer-") as scratch,
-        shown_as(scratch, label),
+        tempfile.TemporaryDirectory(prefix="finalizer-") as folder,
+        shown_as(folder, label),
         naming_a_full_disk(tempfile.gettempdir()),
     ):
-        yield scratch
+        yield folder
 
 
 @contextlib.contextmanager
@@ -184,9 +192,9 @@ def local_copy(folder: str) -> Iterator[str]:
     if is_local(folder):
         yield folder
         return
-    with temporary_folder(folder) as scratch:
-        copy_folder(folder, os.path.join(scratch, "model"))
-        yield os.path.join(scratch, "model")
+    with temporary_folder(folder) as temporary:
+        copy_folder(folder, copy := os.path.join(temporary, "model"))
+        yield copy
 
 
 @contextlib.contextmanager
@@ -199,30 +207,30 @@ def staging_folder(parent: str, label: str | None = None) -> Iterator[str]:
     """
     label = label or os.path.join(parent, "<new version>")
     if not is_local(parent):
-        with temporary_folder(label) as scratch, writing_in(parent):
-            yield scratch
+        with temporary_folder(label) as staging, writing_in(parent):
+            yield staging
         return
     check_destination(parent)
-    staging = os.path.join(os.path.abspath(parent), f".finalizer-{uuid.uuid4().hex}")
-    missing = []
-    ancestor = os.path.dirname(staging)
-    while not os.path.lexists(ancestor):
-        missing.append(ancestor)
-        ancestor = os.path.dirname(ancestor)
-    try:
+    scratch.remove_dead(whole := os.path.abspath(parent))
+    steps = (PurePath(whole), *PurePath(whole).parents)
+    missing = [step for step in steps if not os.path.lexists(step)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, missing)
         try:
-            os.makedirs(staging)
+            staging = stack.enter_context(scratch.claimed_folder(whole))
         except OSError as error:
             raise InputError(
                 f"Cannot write in {parent}: {error.strerror}. Choose a folder that can be written."
             ) from error
+        stack.callback(remove_tree, staging)
         with shown_as(staging, label), writing_in(parent):
             yield staging
-    finally:
-        remove_tree(staging)
-        for folder in missing:
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+
+
+def _remove_if_empty(folders: Iterable[PathLike]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def move_into_place(staged: str, destination: str) -> None:
@@ -252,7 +260,8 @@ def flush(path: str) -> None:
     """Without this, a power cut after the rename could leave a visible folder of empty files."""
     if not is_local(path):
         return
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows flushes only what is open for writing.
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -25,9 +25,17 @@ def places_behind(path: str) -> Iterator[str]:
                 pending += filter(os.path.islink, entries)
 
 
+def places_linked_from(path: str) -> Iterator[str]:
+    """Every step of `path` if it is a link, and else of each link below it."""
+    below = os.walk(path) if not os.path.islink(path) else ()
+    entries = (os.path.join(at, name) for at, folders, files in below for name in folders + files)
+    for link in filter(os.path.islink, (path, *entries)):
+        yield from _steps_to(os.path.join(os.getcwd(), link), set())
+
+
 def holds(path: str, place: str) -> bool:
     """Whether deleting `path` would delete `place`, which `places_behind` gave."""
-    return f"{place}/".startswith(f"{_unfollowed(path) if is_local(path) else path}/")
+    return PurePath(place).is_relative_to(_unfollowed(path) if is_local(path) else path)
 
 
 def _steps_to(path: str, followed: set[str]) -> Iterator[str]:
@@ -40,5 +48,5 @@ def _steps_to(path: str, followed: set[str]) -> Iterator[str]:
 
 def _unfollowed(path: str) -> str:
     """The real place of the entry itself, even if that is a link."""
-    parent, name = os.path.split(path.rstrip("/") or "/")
+    parent, name = os.path.split(PurePath(path))
     return os.path.normpath(os.path.join(os.path.realpath(parent), name))

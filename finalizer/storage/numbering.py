@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
-from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -21,21 +19,6 @@ from finalizer.storage.files import is_local, write_atomically
 
 ATTRIBUTE = "user.finalizer.versions"
 _FORMAT_VERSION = 1
-
-
-@contextlib.contextmanager
-def locked(base: str) -> Iterator[None]:
-    """Publishers take turns, where the file system has locks. A killed one holds none."""
-    with contextlib.ExitStack() as stack:
-        if is_local(base) and sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(base, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork shares the lock.
-        yield
 
 
 def highest_number(base: str) -> int:
@@ -55,7 +38,8 @@ def record_number(base: str, number: int) -> None:
     if _may_have_attributes(base):
         with contextlib.suppress(OSError):
             os.setxattr(base, ATTRIBUTE, record.encode())
-            return
+            if not os.path.exists(_file_beside(base)):
+                return
     try:
         write_atomically(_file_beside(base), record)
     except (OSError, tf.errors.OpError) as error:
@@ -82,10 +66,13 @@ def _parse(content: bytes, where: str) -> int:
     try:
         record = json.loads(content)
         if record["format_version"] != _FORMAT_VERSION:
-            raise ValueError(f"format {record['format_version']} is from a newer release")
+            raise InputError(
+                f"Cannot read the highest version number from {where}: its format is from a newer "
+                "release. Upgrade tf-finalizer, or delete that record to go on from the versions "
+                "that are there."
+            )
         return int(record["highest"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"Cannot read the highest version number from {where} ({error}). Upgrade "
-            "tf-finalizer, or delete that record to go on from the versions that are there."
-        ) from error
+    except (ValueError, KeyError, TypeError):
+        # Refusing would block a rollback, and bring no number back.
+        log.warning("%s is damaged, so numbers go on from the versions that are there.", where)
+        return 0

@@ -16,7 +16,6 @@ from finalizer.runtime.meta_graph import VARIABLE_OPS, all_nodes, needed_ops
 from finalizer.runtime.private import op_definition
 from finalizer.runtime.protos import saved_model_pb2
 from finalizer.runtime.session import SessionModel, asset_paths, error_text, variables_prefix
-from finalizer.storage.checkpoint_copies import read_back
 from finalizer.storage.checkpoint_state import checkpoint_files
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import (
@@ -26,6 +25,7 @@ from finalizer.storage.files import (
     list_folder,
     refuse_dangling_link,
 )
+from finalizer.storage.graph_limits import check_file_size, check_graph
 
 Tags = str | Iterable[str] | None
 
@@ -57,33 +57,30 @@ def parse_tags(tags: Tags) -> frozenset[str]:
 def open_saved_model(path: PathLike, tags: Tags = None, *, check: bool = True) -> SavedModel:
     """Reads the graph. With `check`, also makes sure that its ops and files are all there."""
     folder = as_path(path)
-    proto = _read_proto(folder)
+    proto = read_proto(folder)
     meta_graph = _select_meta_graph(folder, proto, parse_tags(tags))
+    check_graph(folder, meta_graph.graph_def)
     others = tuple(
         text for text in map(_tags_text, proto.meta_graphs) if text != _tags_text(meta_graph)
     )
     model = SavedModel(folder, meta_graph, others)
     if check:
         _check_ops(model)
-        _check_variables(model)
-        _check_assets(model)
+        check_files(model)
     return model
 
 
-def check_intact(folder: str) -> None:
-    """Makes sure that every graph's files are there, and that the weights match their checksums."""
-    for meta_graph in _read_proto(folder).meta_graphs:
-        _check_variables(model := SavedModel(folder, meta_graph))
-        _check_assets(model)
-    if tf.io.gfile.exists(f"{variables_prefix(folder)}.index"):
-        read_back(variables_prefix(folder))
+def check_files(model: SavedModel) -> None:
+    """Makes sure that the weights are there in their full size, and the assets too."""
+    _check_variables(model)
+    _check_assets(model)
 
 
 def is_saved_model(folder: str) -> bool:
     return any(tf.io.gfile.exists(os.path.join(folder, name)) for name in GRAPH_FILES)
 
 
-def _read_proto(folder: str) -> Any:
+def read_proto(folder: str) -> Any:
     if not tf.io.gfile.isdir(folder) or not is_saved_model(folder):
         refuse_dangling_link(os.path.join(folder, GRAPH_FILES[0]))
         raise InputError(_what_it_is_instead(folder))
@@ -91,12 +88,17 @@ def _read_proto(folder: str) -> Any:
     path = binary if tf.io.gfile.exists(binary) else text
     proto = saved_model_pb2.SavedModel()
     try:
+        check_file_size(path)
         with tf.io.gfile.GFile(path, "rb") as file:
             content = file.read()
         if path == binary:
             proto.ParseFromString(content)
         else:
             text_format.Parse(content.decode("utf-8-sig"), proto)
+    except RecursionError:
+        raise InputError(
+            f"{path} nests its messages too deeply to be a graph. Export the model again."
+        ) from None
     except (message.DecodeError, text_format.ParseError, UnicodeError, tf.errors.OpError) as error:
         raise InputError(
             f"{path} is truncated, damaged or not a SavedModel graph ({error_text(error)[:200]}). "

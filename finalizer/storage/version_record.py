@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from pathlib import PureWindowsPath
 from typing import Any
 
 import tensorflow as tf
@@ -16,11 +18,18 @@ from finalizer.base.errors import InputError
 from finalizer.runtime.session import variables_prefix
 from finalizer.storage.checkpoints import stored_step
 from finalizer.storage.files import GRAPH_FILES
+from finalizer.storage.model_files import fingerprint
 
 RECORD_FILE = os.path.join("assets.extra", "finalizer_version.json")
 REPORT_FILE = os.path.join("assets.extra", "finalizer_report.json")
 NOT_CHECKED = "not checked"
 _FORMAT_VERSION = 1
+_TYPE_OF = {
+    **dict.fromkeys(("number", "step", "restores", "replaces"), int),
+    **dict.fromkeys(("time", "source", "check", "plain_export", "fingerprint"), str),
+    **dict.fromkeys(("runtimes", "rejected", "reduced_precision"), list),
+    "gate": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,8 @@ class VersionRecord:
 
     A rollback is a copy of the version `restores`, made while `replaces` was the newest.
     `rejected` lists the versions that it and the rollbacks before it have left behind.
-    `plain_export` names the kept export that the model was made from.
+    `plain_export` names the kept export that the model was made from. `fingerprint` is that of
+    the files that `check` is about.
     """
 
     number: int | None = None
@@ -43,18 +53,38 @@ class VersionRecord:
     rejected: list[int] = field(default_factory=list)
     reduced_precision: list[str] = field(default_factory=list)
     plain_export: str | None = None
+    fingerprint: str | None = None
+    gate: dict[str, Any] | None = None
 
 
 def write_record(staged: str, record: VersionRecord, number: int) -> None:
-    """Into a local folder that is about to become version `number`."""
-    stamped = dataclasses.replace(record, number=number, time=_time(datetime.now().timestamp()))
-    path = os.path.join(staged, RECORD_FILE)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(path)  # A copy of another version's may be read-only.
-    with open(path, "w", encoding="utf-8") as file:
-        content = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(stamped)}
-        json.dump(content, file, indent=2)
+    """Into a folder that is about to become version `number`."""
+    now = _time(datetime.now().timestamp())
+    _write(staged, dataclasses.replace(record, number=number, time=now))
+
+
+def record_check(staged: str, verdict: str, runtimes: list[str]) -> None:
+    """Leaves a passed check in a model that is no version yet, for `publish` to find."""
+    _write(staged, VersionRecord(check=verdict, runtimes=runtimes, fingerprint=fingerprint(staged)))
+
+
+def earlier_check(model: str, files: str) -> VersionRecord | None:
+    """The record of a comparison with a reference, if it was of files with this fingerprint."""
+    with contextlib.suppress(InputError):
+        stored = _stored_record(model)
+        if stored and stored.fingerprint == files and stored.check not in (NOT_CHECKED, "serves"):
+            return stored
+    return None
+
+
+def source_name(path: str) -> str:
+    """Whoever can read the model can read its record, so that holds no folder."""
+    return PureWindowsPath(path).name  # It knows both separators.
+
+
+def runtime_name(runtime: str) -> str:
+    """Without the folder of a server's binary."""
+    return re.sub(r"(?<= )(?:/|[A-Za-z]:\\)(?:.*[/\\])?", "", runtime)
 
 
 def own_record(version: str, number: int) -> VersionRecord | None:
@@ -63,16 +93,17 @@ def own_record(version: str, number: int) -> VersionRecord | None:
     return stored if stored and stored.number == number else None
 
 
-def read_record(version: str, number: int) -> VersionRecord:
-    """Without a record of its own, what the version's other files tell."""
-    if stored := own_record(version, number):
-        return stored
+def inferred_record(version: str, number: int) -> VersionRecord:
+    """For a version without a record of its own: what its other files tell."""
     check, runtimes = None, []
     with contextlib.suppress(InputError, KeyError, TypeError):
         checked = _read_json(os.path.join(version, REPORT_FILE))["check"]
         check, runtimes = (
             (checked["verdict"], checked["runtimes"]) if checked else (NOT_CHECKED, [])
         )
+    with contextlib.suppress(InputError, tf.errors.OpError):
+        if _stored_record(version) and (earlier := earlier_check(version, fingerprint(version))):
+            check, runtimes = earlier.check, earlier.runtimes
     graphs = filter(tf.io.gfile.exists, (os.path.join(version, name) for name in GRAPH_FILES))
     written = max((tf.io.gfile.stat(path).mtime_nsec for path in graphs), default=0)
     time = _time(written / 1e9) if written else None
@@ -89,12 +120,29 @@ def step_of(model: str) -> int | None:
     return None
 
 
+def _write(folder: str, record: VersionRecord) -> None:
+    source, runtimes = record.source and source_name(record.source), record.runtimes
+    record = dataclasses.replace(record, source=source, runtimes=list(map(runtime_name, runtimes)))
+    path = os.path.join(folder, RECORD_FILE)
+    tf.io.gfile.makedirs(os.path.dirname(path))
+    with contextlib.suppress(tf.errors.NotFoundError):
+        tf.io.gfile.remove(path)
+    with tf.io.gfile.GFile(path, "w") as file:
+        content = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(record)}
+        file.write(json.dumps(content, indent=2))
+
+
 def _stored_record(version: str) -> VersionRecord | None:
     if not tf.io.gfile.exists(path := os.path.join(version, RECORD_FILE)):
         return None
     content = _read_json(path)
-    known = [each.name for each in dataclasses.fields(VersionRecord) if each.name in content]
-    return VersionRecord(**{name: content[name] for name in known})
+    known = {name: content[name] for name in _TYPE_OF if content.get(name) is not None}
+    for name, value in known.items():
+        items = value if isinstance(value, list) else []
+        item_type = int if name == "rejected" else str
+        if type(value) is not _TYPE_OF[name] or any(type(item) is not item_type for item in items):
+            raise InputError(f"Cannot read {path} ({name} is {value!r}). Delete that file.")
+    return VersionRecord(**known)
 
 
 def _read_json(path: str) -> dict[str, Any]:
@@ -102,11 +150,12 @@ def _read_json(path: str) -> dict[str, Any]:
         with tf.io.gfile.GFile(path, "rb") as file:
             content = json.loads(file.read())
         if content["format_version"] != _FORMAT_VERSION:
-            raise ValueError(f"format {content['format_version']} is from a newer release")
-    except (ValueError, KeyError, TypeError, tf.errors.OpError) as error:
-        raise InputError(
-            f"Cannot read {path} ({error}). Upgrade tf-finalizer, or delete that file."
-        ) from error
+            raise InputError(
+                f"Cannot read {path}: format {content['format_version']} is from a newer release. "
+                "Upgrade tf-finalizer."
+            )
+    except (ValueError, KeyError, TypeError, RecursionError, tf.errors.OpError) as error:
+        raise InputError(f"Cannot read {path}, which is damaged ({error}).") from error
     return content
 
 

@@ -15,6 +15,7 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.thresholds import OPTION_OF, Thresholds, require_check_for
 from finalizer.inputs.python_values import python_requests
 from finalizer.release.build import refuse_conflicts
+from finalizer.release.warmup import check_warmup
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.serving.servers import choose_servers
 from finalizer.storage.files import PathLike, as_path
@@ -32,20 +33,20 @@ _REWRITE_OPTIONS = (
 )
 _CHECK_OPTIONS = ("images", "tolerances")
 _GATE_OPTIONS = (*OPTION_OF.values(), "kinds")
-_NOT_YET = "%s names %s, which does not exist. The export will fail unless training writes it."
 
 
 def export_options(
     inputs: Any, server: str, verify: bool, options: Mapping[str, Any]
 ) -> tuple[RewriteOptions, CheckOptions | None]:
     """An exporter's keyword arguments, validated. Without `verify`, nothing is checked."""
-    known = (*_REWRITE_OPTIONS, *_CHECK_OPTIONS, *_GATE_OPTIONS)
+    known = (*_REWRITE_OPTIONS, *_CHECK_OPTIONS, *_GATE_OPTIONS, "warmup")
     if unknown := sorted(set(options) - set(known)):
         raise InputError(f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}.")
     for_rewrite = {name: options[name] for name in _REWRITE_OPTIONS if name in options}
     for_check = {name: options[name] for name in _CHECK_OPTIONS if name in options}
     gate = Thresholds(**{name: options[name] for name in _GATE_OPTIONS if name in options})
     require_check_for(gate, verify)
+    check_warmup(options.get("warmup", True), inputs if verify else None)
     checks = CheckOptions(inputs, server, for_serving=True, gate=gate, **for_check)
     if verify and inputs is not None and not isinstance(inputs, str | os.PathLike):
         python_requests(inputs)
@@ -60,24 +61,27 @@ def require_server(checks: CheckOptions | None) -> None:
         choose_servers(checks.server, checks.images)
 
 
-def require_inputs(checks: CheckOptions | None, *, before_training: bool = False) -> None:
-    """Refuses `inputs` that name no file, unless training may have yet to write it."""
+def require_inputs(checks: CheckOptions | None) -> None:
+    """Refuses `inputs` that name no file, or an empty one."""
     if not checks or not isinstance(checks.inputs, str | os.PathLike):
         return
     path = as_path(checks.inputs)
     if tf.io.gfile.isdir(path):
         raise InputError(f"inputs names the folder {path}. Pass a file's path.")
-    if tf.io.gfile.exists(path):
-        return
-    if not before_training:
+    if not tf.io.gfile.exists(path):
         raise InputError(f"inputs names {path}, which does not exist. Correct the path.")
-    log.warning(_NOT_YET, "inputs", path)
+    if not tf.io.gfile.stat(path).length:
+        raise InputError(f"inputs names {path}, which is empty. Write the requests first.")
 
 
 def warn_of_absent_extra_files(assets_extra: Mapping[str, PathLike] | None) -> None:
     for source in extra_files(assets_extra).values():
         if not tf.io.gfile.exists(source):
-            log.warning(_NOT_YET, "assets_extra", source)
+            log.warning(
+                "assets_extra names %s, which does not exist. The export will fail unless "
+                "training writes it.",
+                source,
+            )
 
 
 def extra_files(assets_extra: Mapping[str, PathLike] | None) -> dict[str, str]:

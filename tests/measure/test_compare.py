@@ -92,18 +92,20 @@ def test_each_output_is_measured_by_its_kind(trainings, name, kind, measure, mea
 @pytest.mark.parametrize(
     ("option", "loose", "tight", "output"),
     [
-        ("max_drift", 0.051, 0.049, "score"),
+        ("max_drift", 0.101, 0.099, "out"),
         ("min_cosine", 0.9, 0.91, "out"),
         ("min_agreement", 0.8, 0.81, "label"),
         ("min_overlap", 0.96, 0.97, "top_ids"),
     ],
 )
 def test_a_threshold_is_a_gate(trainings, option, loose, tight, output):
-    assert finalizer.compare(*trainings, USERS, **{option: loose}).verdict == "passed"
+    others = {"top_ids": 0} if option == "min_agreement" else {}  # Its order is reversed.
+    report = finalizer.compare(*trainings, USERS, **{option: {"*": loose, **others}})
+    assert report.verdict == "passed"
     with pytest.raises(finalizer.MismatchError, match=f"serving_default/{output}:") as failure:
-        finalizer.compare(*trainings, USERS, **{option: tight})
+        finalizer.compare(*trainings, USERS, **{option: {"*": tight, **others}})
     assert len(failure.value.report.failures) == 1
-    named = {option: {output: loose, "*": tight}}
+    named = {option: {output: loose, "*": tight, **others}}
     assert finalizer.compare(*trainings, USERS, **named).verdict == "passed"
 
 
@@ -187,7 +189,7 @@ def test_an_embedding_has_no_best_class_beside_scores(compare_tables):
 
 
 def test_infinite_masks_and_new_outputs_pass(compare_tables):
-    masked = {"logits": changed(LOGITS, np.s_[:, 5:], -np.inf)}
+    masked = {"logits": changed(LOGITS, np.s_[:, 5:], -np.inf), "ids": IDS}
     assert compare_tables({**masked, "more": SCORE}, masked, max_drift=0).verdict == "passed"
 
 

@@ -3,13 +3,12 @@ import os
 import shutil
 import uuid
 from datetime import datetime, timezone
-from pathlib import Path
 
 import pytest
 
 from finalizer import InputError, publish, rollback, versions
 from finalizer.release import history
-from finalizer.storage.version_record import RECORD_FILE
+from finalizer.storage.version_record import RECORD_FILE, record_check
 from tests.release.test_publish import contents, names
 
 MODELS = ["product", "counter", "nothing_to_cache"]
@@ -23,7 +22,7 @@ def base(exported, tmp_path):
 
 
 def newest_model(base):
-    return Path(versions(base).versions[-1].source).name
+    return versions(base).versions[-1].source
 
 
 def test_each_version_says_where_it_came_from(cli, exported, tmp_path):
@@ -33,14 +32,26 @@ def test_each_version_says_where_it_came_from(cli, exported, tmp_path):
     publish(tmp_path / "1", tmp_path, reference=model, server="embedded")
     listed = json.loads(cli("versions", tmp_path, "--json").stdout)["versions"]
     assert [(each["number"], each["source"], each["check"]) for each in listed] == [
-        (1, str(model), "not checked"),
-        (2, str(model), "serves"),
-        (3, str(tmp_path / "1"), "matches"),
+        (1, "product", "not checked"),
+        (2, "product", "serves"),
+        (3, "1", "matches"),
     ]
     assert "embedded" in listed[2]["runtimes"][0]
     assert start <= datetime.fromisoformat(listed[0]["time"]) <= datetime.now(timezone.utc)
     files = [path for path in (tmp_path / "1").rglob("*") if path.is_file()]
     assert listed[0]["bytes"] == sum(path.stat().st_size for path in files)
+
+
+def test_a_match_is_remembered_while_the_files_are_the_same(exported, tmp_path):
+    base, model = tmp_path / "base", shutil.copytree(exported("product"), tmp_path / "model")
+    record_check(str(model), "matches", ["TF Serving, from the binary /opt/my tools/server"])
+    promoted = publish(publish(model, base, server="embedded"), base, verify=False)
+    shutil.copytree(promoted, base / "3")
+    shutil.copytree(exported("nothing_to_cache"), model, dirs_exist_ok=True)
+    publish(model, base, server="embedded")
+    listed = versions(base).versions
+    assert [each.check for each in listed] == ["matches", "matches", "matches", "serves"]
+    assert listed[1].runtimes == ["TF Serving, from the binary server"]
 
 
 def test_damaged_and_foreign_versions_are_listed_too(cli, base):
@@ -121,7 +132,7 @@ def test_a_version_published_meanwhile_stays_the_newest(base, exported, monkeypa
     def rival(_):
         publish(exported("noisy"), base, verify=False)
 
-    monkeypatch.setattr(history, "check_intact", rival)
+    monkeypatch.setattr(history, "clean_copied_report", rival)
     with pytest.raises(InputError, match="changed during the rollback"):
         rollback(base)
     assert (sorted(os.listdir(base)), newest_model(base)) == (["1", "2", "3", "4"], "noisy")

@@ -53,7 +53,8 @@ def test_warmup_choices(exported, tmp_path):
     write_warmup(own, [("serving_default", {"x": np.ones((5, 4), np.float32)})])
     base, options = tmp_path / "base", {"server": "embedded"}
     assert warmup_of(publish(own, base, **options)) == warmup_of(own)
-    given = warmup_of(publish(own, base, inputs=ROWS, **options))
+    assert warmup_of(publish(own, base, inputs=ROWS, **options)) == warmup_of(own)
+    given = warmup_of(publish(own, base, inputs=ROWS, warmup="real", **options))
     np.testing.assert_array_equal(decode(given[-1].inputs["x"]), ROWS["x"])
     assert warmup_of(publish(exported("product"), base, warmup=False, **options)) == []
 
@@ -143,6 +144,8 @@ def test_retention_in_an_object_store_tells_1_from_10(exported):
         ("model/versions", {}, "inside the model"),
         ("other", {}, "SavedModel itself"),
         ("other/saved_model.pb", {}, "is a file"),
+        ("base", {"warmup": "real"}, "Give them with --inputs"),
+        ("base", {"warmup": "no"}, "warmup must be"),
         ("base", {"keep": 0}, "1 or more"),
         ("base", {"server": "127.0.0.1:1"}, "only `verify`"),
         ("base", {"verify": False, "inputs": ROWS}, "for the check"),

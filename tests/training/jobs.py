@@ -21,7 +21,7 @@ import finalizer
 from tests.training import low_rank
 
 FORK = multiprocessing.get_context("fork")
-HOOK, EXPORT = "finalizer.training.v1.hooks.finalize_hook", "finalizer.training.estimator.exporter"
+HOOK, EXPORT = "finalizer.training.v1.hooks.finalize_hook", "finalizer.training.estimator.export"
 
 # The process dies as soon as the named function returns.
 SAVE_STAGES = {
@@ -38,7 +38,8 @@ EXPORT_STAGES = {
     "graph exported": f"{EXPORT}:_export",
     "checked": "finalizer.release.export:build_and_check",
     "files flushed": "os:fsync",
-    "renamed": "os:rename",
+    "plain export kept": "os:rename",
+    "renamed": "finalizer.release.landing:add_version",
 }
 
 

@@ -57,5 +57,6 @@ def test_no_partial_version_is_visible_wherever_the_export_is_killed(killed_expo
     retried = finalizer.export_estimator(
         estimator_of(root / "model"), root / stage, receiver, server="embedded"
     )
+    assert not list((root / stage).glob(".finalizer-*"))
     for version in [*visible, retried]:
         assert_serves(version, root / "model")

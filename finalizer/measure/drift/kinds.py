@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,11 +24,15 @@ _EMBEDDING_WIDTH = 16
 
 @dataclass(frozen=True)
 class Kind:
-    """`own` measures are always gated. `derived` ones are if named, or for want of an owner."""
+    """`own` measures are the telling ones. `derived` ones can be taken too.
+
+    `has_no_classes` is for an embedding that is known by more than its width, as logits may be.
+    """
 
     name: str
     own: dict[str, RowMeasure]
     derived: dict[str, RowMeasure] = field(default_factory=dict)
+    has_no_classes: bool = False
 
 
 def as_rows(answer: Array, request: Arrays) -> Array:
@@ -52,7 +56,8 @@ def kind_of(name: str, answers: Sequence[Array], ranks: bool, chosen: str | None
         return Kind(kind, {"overlap": measures.overlap}, {"agreement": first})
     if answers[0].dtype == object:
         raise InputError(f"{name!r} holds strings, so its kind is labels or top-k, not {kind}.")
-    return _numeric_kind(kind, answers)
+    is_sure = kind == "embedding" and bool(chosen or _EMBEDDING_NAME.search(name))
+    return replace(_numeric_kind(kind, answers), has_no_classes=is_sure)
 
 
 def _numeric_kind(kind: str, answers: Sequence[Array]) -> Kind:
@@ -70,6 +75,7 @@ def _numeric_kind(kind: str, answers: Sequence[Array]) -> Kind:
         return Kind(kind, {"cosine": measures.cosine, "drift": drift}, derived)
     if kind == "probabilities":
         derived.pop("agreement", None)
+        derived |= {"cosine": measures.cosine} if width > 1 else {}
         return Kind(kind, {"drift": measures.moved_mass if width > 1 else drift, **best}, derived)
     return Kind(
         kind, {"drift": drift}, derived | ({"cosine": measures.cosine} if width > 1 else {})

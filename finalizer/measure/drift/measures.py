@@ -28,8 +28,12 @@ def typical_size(answers: Sequence[Array]) -> float:
 
 
 def drift(old: Array, new: Array, typical: float) -> Array:
-    """The mean change of a value, relative to its own size or to `typical` if that is larger."""
-    return _mean(_changes(old, new) / np.fmax(_finite(np.abs(widened(old))), typical))
+    """The mean change of a value, relative to its own size or to `typical` if that is larger.
+
+    Zeros in both do not count: in a sparse output they would hide any change of the rest.
+    """
+    changes = _changes(old, new) / np.fmax(_finite(np.abs(widened(old))), typical)
+    return _mean(np.where((old == 0) & (new == 0), np.nan, changes))
 
 
 def moved_mass(old: Array, new: Array) -> Array:

@@ -4,48 +4,63 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from finalizer.check.compare.arrays import is_inexact
+from finalizer.measure.drift.collapse import has_collapsed
+from finalizer.measure.drift.interface import changed_shape
 from finalizer.measure.drift.kinds import Kind, RowMeasure, as_rows
-from finalizer.measure.drift.measures import WORST
+from finalizer.measure.drift.measures import WORST, best_class, has_new_non_finite
 from finalizer.measure.drift.report import Measure, MovedRow, OutputComparison
+from finalizer.measure.drift.sources import Sources
 from finalizer.runtime.session import Array, Arrays
 
 _MOVED_ROWS, _SHOWN_VALUES, _SHOWN_CHARACTERS = 5, 5, 120
+_TELLING_ROWS = 5
 
 
 @dataclass
 class ReferenceOutput:
-    """`answers` has one for each request, in rows. `limits` are its thresholds, by measure."""
+    """`answers` has one for each request, in rows, and `shapes` their shapes as they came.
+
+    `limits` are its thresholds, by measure.
+    """
 
     signature: str
     name: str
     kind: Kind
+    sources: Sources
     requests: Sequence[Arrays]
     answers: Sequence[Array]
+    shapes: Sequence[tuple[int, ...]]
     limits: dict[str, float] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         return f"{self.signature}/{self.name}"
 
-    @property
-    def is_telling(self) -> bool:
-        """False for what no training changes: a fixed list of classes, or a copy of an input."""
-        pairs = list(zip(self.answers, self.requests, strict=True))
-        first = self.answers[0][:1]
-        is_fixed = all(
-            a.shape[1:] == first.shape[1:] and np.array_equal(a, first.repeat(len(a), 0))
-            for a, _ in pairs
-        )
-        is_copy = all(
-            any(np.array_equal(answer.ravel(), value.ravel()) for value in request.values())
-            for answer, request in pairs
-        )
-        return not is_fixed and not is_copy
+    def problems(self, answers: Sequence[Array], *, has_live_scores: bool) -> Iterator[str]:
+        """What fails any gate."""
+        others = list(map(as_rows, answers, self.requests))
+        if change := changed_shape(self.shapes, answers, self.sources.ops):
+            yield f"{self.label} {change}"
+        if any(map(has_new_non_finite, self.answers, others)):
+            yield f"{self.label} has NaN or infinity that is new."
+        elif self.has_collapsed(answers, has_live_scores=has_live_scores):
+            yield f"{self.label} has collapsed: its answers no longer differ as the reference's do."
+        elif "agreement" in self.limits and is_inexact(others[0]) and self.kind.name != "labels":
+            old, new = ([best_class(a) for a in side if a.size] for side in (self.answers, others))
+            if len(old) == len(new) and has_collapsed(old, new, least_rows=_TELLING_ROWS):
+                yield f"{self.label} has collapsed: one class is the best in all its rows."
+
+    def has_collapsed(self, answers: Sequence[Array], *, has_live_scores: bool = False) -> bool:
+        """Beside scores that vary, a few rows may lose a rare label in any training."""
+        others = list(map(as_rows, answers, self.requests))
+        least_rows = _TELLING_ROWS if has_live_scores else 1
+        return has_collapsed(self.answers, others, least_rows=least_rows)
 
     def compare(self, answers: Sequence[Array]) -> OutputComparison:
         others = list(map(as_rows, answers, self.requests))
@@ -59,6 +74,8 @@ class ReferenceOutput:
             name: [_rows(name, measure, *pair) for pair in zip(self.answers, others, strict=True)]
             for name, measure in (self.kind.own | derived).items()
         }
+        if "drift" in by_row and not any(map(np.any, (*self.answers, *others))):
+            by_row["drift"] = list(map(np.nan_to_num, by_row["drift"]))  # Zeros alone: no change.
         found = {name: self._summary(name, np.concatenate(by_row[name])) for name in by_row}
         first = next(iter(by_row))
         moved = self._moved_most(first, by_row[first], others)

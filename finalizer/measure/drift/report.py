@@ -49,8 +49,9 @@ class OutputComparison:
 class CompareReport(Report):
     """`verdict` is "passed" or "failed", or "compared" if no threshold was given.
 
-    `inputs` is "given" or "generated". `problems` fail any gate: an output that is gone, a
-    request that the model refuses, a new NaN. `failures` are the thresholds that were missed.
+    `inputs` is "given" or "generated". `problems` fail any gate: a change that would break a
+    caller, a collapsed output, a new NaN. `failures` are the thresholds that were missed.
+    `ungated` names each "signature/output" that no threshold of a gate applies to.
     """
 
     model: str
@@ -61,3 +62,4 @@ class CompareReport(Report):
     problems: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    ungated: list[str] = field(default_factory=list)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import tensorflow as tf
@@ -16,16 +18,20 @@ from finalizer.runtime.meta_graph import (
     INIT_COLLECTION,
     PRECISION_COLLECTION,
     VARIABLE_OPS,
+    all_nodes,
+    assets_of,
+    node_name,
+    reachable_nodes,
     signatures_of,
 )
 from finalizer.runtime.protos import saved_model_pb2, saver_pb2, variable_pb2
-from finalizer.storage.files import copy_folder, remove_tree
+from finalizer.storage.files import copy_folder
+from finalizer.storage.model_files import ASSETS, BATCHING_FILE, EXTRA_ASSETS, own_files
 from finalizer.storage.version_record import RECORD_FILE, REPORT_FILE
 
 # The number is the format's version. The value lists the declared checkpoint keys.
 DECLARED_COLLECTION = "finalizer/declared/1"
-_CARRIED_FOLDERS = ("assets", "assets.extra")
-_CARRIED_FILES = ("batching_params.pbtxt",)
+_CARRIED = (ASSETS, EXTRA_ASSETS, BATCHING_FILE)
 
 
 def declared_in(meta_graph: Any) -> list[str]:
@@ -72,19 +78,32 @@ def write_saved_model(workspace: Workspace, stored: Mapping[str, Stored], folder
     if stored:
         _add_saver(model, stored, meta_graph)
     meta_graph.graph_def.CopyFrom(model.graph.to_graph_def(model.versions))
+    _forget_local_paths(meta_graph)
     carry_files(model.source.folder, folder)
     with open(os.path.join(folder, "saved_model.pb"), "wb") as file:
         file.write(proto.SerializeToString(deterministic=True))
 
 
 def carry_files(source: str, folder: str) -> None:
-    os.makedirs(folder, exist_ok=True)
-    for name in _CARRIED_FOLDERS + _CARRIED_FILES:
-        if tf.io.gfile.exists(path := os.path.join(source, name)):
-            copy = tf.io.gfile.copy if name in _CARRIED_FILES else copy_folder
-            copy(path, os.path.join(folder, name))
-    for name in (RECORD_FILE, REPORT_FILE):  # They describe the source, and not its copy.
-        remove_tree(os.path.join(folder, name))
+    """The source's own files, but for those that describe its graph, weights or check."""
+    own = (name for name in own_files(source) if name not in (RECORD_FILE, REPORT_FILE))
+    copy_folder(source, folder, (name for name in own if PurePath(name).parts[0] in _CARRIED))
+
+
+def _forget_local_paths(meta_graph: Any) -> None:
+    """TensorFlow leaves a vocabulary's path on the training machine in two places."""
+    graph_def = meta_graph.graph_def
+    signatures = signatures_of(meta_graph).values()
+    # A loader feeds an asset's path only while it loads, so a request uses the stored one.
+    served = {node.name for each in signatures for node in reachable_nodes(graph_def, each)}
+    assets = {node_name(tensor): name for tensor, name in assets_of(meta_graph).items()}
+    for node in graph_def.node:
+        if node.op == "Const" and node.name in assets and node.name not in served:
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(assets[node.name]))
+    for node in all_nodes(graph_def):
+        name = node.attr["shared_name"].s if "shared_name" in node.attr else b""
+        if node.op.startswith("HashTable") and (b"/" in name or b"\\" in name):
+            node.attr["shared_name"].s = f"table_{hashlib.sha256(name).hexdigest()[:32]}".encode()
 
 
 def _add_saver(model: Model, stored: Mapping[str, Stored], meta_graph: Any) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
+from finalizer.release.loading import can_load
+from finalizer.storage.versions import list_versions
 
 Metrics = Mapping[str, Any]
 CompareFn = Callable[..., Any]
@@ -45,15 +47,10 @@ def write_evaluation(path: str, metrics: Metrics) -> None:
 
 
 def best_evaluation(export_base: str) -> Metrics | None:
-    """The metrics of the newest version that has any: each was better than all before it."""
-    if not tf.io.gfile.isdir(export_base):
-        return None
-    names = [name.strip("/") for name in tf.io.gfile.listdir(export_base)]
-    for version in sorted(filter(str.isdecimal, names), key=int, reverse=True):
-        folder = os.path.join(export_base, version)
+    """The metrics of the newest loadable version with any: each was better than all before it."""
+    for _, folder in reversed(list_versions(export_base)):
         path = os.path.join(folder, "assets.extra", EVALUATION_FILE)
-        # On an object store, a version without its graph file is an interrupted copy.
-        if tf.io.gfile.exists(path) and tf.io.gfile.exists(os.path.join(folder, "saved_model.pb")):
+        if tf.io.gfile.exists(path) and can_load(folder):
             return _read_evaluation(path)
     return None
 

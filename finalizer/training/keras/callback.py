@@ -10,8 +10,9 @@ import tensorflow as tf
 from finalizer.base.errors import CheckError, InputError
 from finalizer.storage.files import PathLike
 from finalizer.training.keras import internals
-from finalizer.training.keras.export import ModelExport, check_backend
+from finalizer.training.keras.export import ModelExport
 from finalizer.training.keras.parts import plain
+from finalizer.training.keras.requirements import check_backend
 
 _Callback, _CallbackList = tf.keras.callbacks.Callback, tf.keras.callbacks.CallbackList
 _OR_AFTERWARDS = "call finalizer.export_model after fit returns"
@@ -93,11 +94,20 @@ class FinalizeCallback(internals.Callback):
 
     def on_train_end(self, logs: object = None) -> None:
         self._refuse_later_callbacks()
+        export, diverged = self._export, _diverged_weight(self.model)
         # First, so that no failure of the export can lose the training.
-        self.checkpoint_path = self._export.checkpoint(self.model)
-        _refuse_diverged(self.model)
-        with self._export.plain_export(self.model, self._batch_spec) as source:
-            self.export_path = self._export.publish(source, self.model, self.checkpoint_path)
+        export.checkpoint(self.model, has_failed=diverged is not None)
+        try:
+            with export.naming_the_checkpoint():
+                if diverged is not None:
+                    raise CheckError(
+                        f"Training diverged: {diverged} holds NaN, so nothing was exported. "
+                        "Lower the learning rate, or look for NaN in the data."
+                    )
+                with export.plain_export(self.model, self._batch_spec) as source:
+                    self.export_path = export.publish(source, self.model)
+        finally:
+            self.checkpoint_path = export.checkpoint_path
 
     def _lists_around(self) -> list[tuple[Any, Any]]:
         """Each callback list that is calling this one, with its member that leads here."""
@@ -124,12 +134,14 @@ class FinalizeCallback(internals.Callback):
         for callbacks, member in self._lists_around():
             position = [id(each) for each in callbacks.callbacks].index(id(member))
             if later := [c for c in callbacks.callbacks[position + 1 :] if _acts_at_the_end(c)]:
-                self.checkpoint_path = self._export.checkpoint(self.model)
-                raise InputError(
-                    f"{type(later[0]).__name__} was put after FinalizeCallback during training, "
-                    "and may still change the weights, so nothing was exported. Give it to fit "
-                    f"from the start, or {_OR_AFTERWARDS}."
-                )
+                self._export.checkpoint(self.model)
+                self.checkpoint_path = self._export.checkpoint_path
+                with self._export.naming_the_checkpoint():
+                    raise InputError(
+                        f"{type(later[0]).__name__} was put after FinalizeCallback during "
+                        "training, and may still change the weights, so nothing was exported. "
+                        f"Give it to fit from the start, or {_OR_AFTERWARDS}."
+                    )
 
 
 def _acts_at_the_end(callback: Any) -> bool:
@@ -149,11 +161,9 @@ def _refuse_custom_fit(model: Any) -> None:
             )
 
 
-def _refuse_diverged(model: Any) -> None:
+def _diverged_weight(model: Any) -> str | None:
     for weight in model.trainable_weights:
         values = tf.convert_to_tensor(plain(weight))
         if values.dtype.is_floating and tf.reduce_any(tf.math.is_nan(values)):
-            raise CheckError(
-                f"Training diverged: {getattr(weight, 'path', weight.name)} holds NaN, so nothing "
-                "was exported. Lower the learning rate, or look for NaN in the data."
-            )
+            return str(getattr(weight, "path", weight.name))
+    return None

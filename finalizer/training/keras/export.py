@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,11 +30,16 @@ from finalizer.training.export_options import (
     require_inputs,
     require_server,
 )
-from finalizer.training.keras.checkpoint import save_final_checkpoint, try_checkpoint
+from finalizer.training.failed_checkpoints import adding_to_errors, kept_at
+from finalizer.training.keras.checkpoint import (
+    accept_checkpoint,
+    save_final_checkpoint,
+    try_checkpoint,
+)
 from finalizer.training.keras.input_specs import as_specs
-from finalizer.training.keras.internals import BACKEND, Trackable
 from finalizer.training.keras.jax_backend import through_jax2tf
-from finalizer.training.keras.parts import parts_of, runs_on_jax
+from finalizer.training.keras.parts import runs_on_jax
+from finalizer.training.keras.requirements import check_model, is_distributed
 from finalizer.training.keras.saving import save_plain
 from finalizer.training.keras.signatures import endpoints_of, given_signatures
 
@@ -71,8 +76,8 @@ def export_model(
         inputs, server, verify: As for `finalize`.
         **options: `exact`, `force`, `forbid`, `max_growth_bytes`, `images`, `tolerances`,
             `tables`, `products`, `within`, `tune` and `tune_seconds`, as for `finalize`.
-            The thresholds and `kinds` of `compare`, as a gate against the newest
-            version.
+            The thresholds and `kinds` of `compare`, as a gate against the version in
+            service. `warmup`, as for `publish`.
 
     Returns:
         The new version's folder, or None on a worker that is not the chief.
@@ -97,7 +102,9 @@ def export_model(
         options=options,
     )
     with export.plain_export(model) as source:
-        return export.publish(source, model, export.checkpoint(model))
+        export.checkpoint(model)
+        with export.naming_the_checkpoint():
+            return export.publish(source, model)
 
 
 @dataclass
@@ -116,6 +123,8 @@ class ModelExport:
     server: str
     verify: bool
     options: dict[str, Any]
+    checkpoint_path: str | None = field(init=False, default=None)
+    _is_set_apart: bool = field(init=False, default=False)
     _base: str = field(init=False)
     _checkpoints: str = field(init=False)
 
@@ -144,7 +153,14 @@ class ModelExport:
             raise InputError("checkpoint_dir is given, but save_checkpoint is off. Drop one.")
         if contains(self._base, self._checkpoints):
             inside = canonical_path(self._checkpoints).removeprefix(canonical_path(self._base))
-            if inside.lstrip("/").partition("/")[0].strip().lstrip("+-").isdigit():
+            if (
+                inside.replace(os.sep, "/")
+                .lstrip("/")
+                .partition("/")[0]
+                .strip()
+                .lstrip("+-")
+                .isdigit()
+            ):
                 raise InputError(
                     f"A server would take {self._checkpoints} for a version of {self._base}. "
                     "Choose a checkpoint_dir that is not a number there."
@@ -170,7 +186,7 @@ class ModelExport:
         """A temporary SavedModel that the arguments are known to fit. None but on the chief."""
         check_model(model)
         self.check_surroundings()
-        if not self.writes and not _is_distributed(model):
+        if not self.writes and not is_distributed(model):
             yield None
             return
         endpoints = endpoints_of(model, self.signatures, self.input_signature, batch_spec)
@@ -200,64 +216,41 @@ class ModelExport:
         with self.plain_export(model, batch_spec) as source:
             if source and (self._rewriting.force or self._rewriting.forbid):
                 rewrite(open_saved_model(source), self._rewriting)
-        if self.save_checkpoint and (self.writes or _is_distributed(model)):
+        if self.save_checkpoint and (self.writes or is_distributed(model)):
             try_checkpoint(model)
 
-    def checkpoint(self, model: Any) -> str | None:
-        if not self.save_checkpoint:
-            return None
-        if self.writes:
-            path = save_final_checkpoint(model, self._checkpoints)
+    def checkpoint(self, model: Any, *, has_failed: bool = False) -> None:
+        """Before a gate it is set apart, so that no kill can leave it the latest unjudged."""
+        self.checkpoint_path, self._is_set_apart = None, False
+        if self.save_checkpoint and self.writes:
+            is_accepted = not has_failed and not (self._checks and self._checks.gate)
+            path = save_final_checkpoint(model, self._checkpoints, is_accepted=is_accepted)
+            self.checkpoint_path, self._is_set_apart = path, not is_accepted
             log.info("Saved the final checkpoint %s.", path)
-            return path
-        if _is_distributed(model):
+        elif self.save_checkpoint and is_distributed(model):
             try_checkpoint(model)
-        return None
 
-    def publish(self, source: str | None, model: Any, checkpoint: str | None) -> str | None:
+    def naming_the_checkpoint(self) -> AbstractContextManager[None]:
+        return adding_to_errors(
+            lambda: kept_at(self.checkpoint_path) if self._is_set_apart else None
+        )
+
+    def publish(self, source: str | None, model: Any) -> str | None:
         if source is None:
             return None
         steps: Any = getattr(getattr(model, "optimizer", None), "iterations", None)
-        return finalize_and_publish(
+        version = finalize_and_publish(
             source,
             self._base,
             self._rewriting,
             self._checks,
             keep=self.exports_to_keep,
-            made_from=canonical_path(checkpoint)
-            if checkpoint
-            else getattr(model, "name", type(model).__name__),
+            warmup=self.options.get("warmup", True),
+            made_from=self.checkpoint_path or str(getattr(model, "name", type(model).__name__)),
             step=int(steps.numpy()) if hasattr(steps, "numpy") else None,
         )
-
-
-def check_backend() -> None:
-    if BACKEND not in ("tensorflow", "jax"):
-        raise InputError(
-            f"Keras runs on {BACKEND}, and this export needs KERAS_BACKEND=tensorflow or jax. "
-            "Otherwise call model.export(folder), then finalizer.finalize on that folder."
-        )
-
-
-def check_model(model: Any) -> None:
-    if isinstance(model, tf.keras.layers.Layer):
-        check_backend()
-    if not (isinstance(model, Trackable) or runs_on_jax(model)) or isinstance(model, tf.Variable):
-        raise InputError(
-            f"Expected a Keras model or a tf.Module, got {type(model).__name__}. For an Estimator "
-            "use finalizer.export_estimator, and for a SavedModel's folder finalizer.finalize."
-        )
-    if not tf.executing_eagerly():
-        raise InputError(
-            "A model in memory can be exported only in eager mode. Do it outside any tf.function "
-            "or tf.Graph, or save a SavedModel and use finalizer.finalize."
-        )
-    if isinstance(model, tf.keras.layers.Layer) and not model.built:
-        raise InputError(
-            f"{model.name} is not built, so it has no weights. Train or call it first."
-        )
-
-
-def _is_distributed(model: Any) -> bool:
-    """Saving such a model averages its statistics over all workers, so each has to take part."""
-    return any(isinstance(part, tf.distribute.DistributedValues) for part in parts_of(model))
+        if self.checkpoint_path and self._is_set_apart:
+            self._is_set_apart = False
+            self.checkpoint_path = accept_checkpoint(self.checkpoint_path)
+            log.info("The final checkpoint is accepted, and is now %s.", self.checkpoint_path)
+        return version

@@ -78,7 +78,7 @@ def test_a_checkpoint_older_than_the_declaration_is_recomputed(trained, tmp_path
     version = export(estimator_of(trained, wrap(model_fn_of(MODELS[model]))), tmp_path)
     assert_serves(version, trained)
     (listed,) = finalizer.versions(tmp_path).versions
-    assert (listed.source, listed.step) == (str(trained / "model.ckpt-12"), 12)
+    assert (listed.source, listed.step) == ("model.ckpt-12", 12)
     assert set(exported_variables(version)) == {"C"}
     assert matmuls(version) == 1
 
@@ -421,12 +421,18 @@ def test_an_absent_server_is_refused_by_the_task_that_would_export(monkeypatch, 
     assert FinalizeExporter("unchecked", receiver, server="binary", verify=False)
 
 
-def test_a_file_that_training_may_write_gets_a_warning(trained, tmp_path, caplog, monkeypatch):
+def test_an_extra_file_that_training_may_write_gets_a_warning(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
-    for folder in (trained, trained.parent, tmp_path / "new"):
-        caplog.clear()
-        exporter(inputs=folder / "requests.npz", assets_extra={"words": folder / "words.txt"})
-        assert [line.split()[0] for line in caplog.messages] == ["inputs", "assets_extra"]
+    exporter(assets_extra={"words": tmp_path / "words.txt"})
+    assert [line.split()[0] for line in caplog.messages] == ["assets_extra"]
+
+
+def test_missing_requests_are_refused_before_training(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        exporter(inputs=tmp_path / "requests.npz")
+    (tmp_path / "requests.npz").touch()
+    with pytest.raises(InputError, match="is empty"):
+        exporter(inputs=tmp_path / "requests.npz")
 
 
 def test_a_receiver_that_needs_arguments_is_refused():

@@ -69,7 +69,7 @@ def test_each_fit_saves_a_checkpoint_and_publishes_a_checked_version(tmp_path):
 
     assert sorted(os.listdir(tmp_path / "base")) == [".plain-exports", "1", "2"]
     first, second = finalizer.versions(tmp_path / "base").versions
-    assert [first.source, second.source] == [path for path, _ in checkpoints]
+    assert [first.source, second.source] == [os.path.basename(path) for path, _ in checkpoints]
     assert 0 < 2 * first.step == second.step == int(model.optimizer.iterations.numpy())
     for path, expected in checkpoints:
         model.load_weights(path)
@@ -235,9 +235,10 @@ def test_a_subclassed_model_takes_the_inputs_that_it_was_trained_on(tmp_path):
 
 def test_a_diverged_model_is_not_published(tmp_path):
     callbacks = [FinalizeCallback(tmp_path, verify=False), keras.callbacks.TerminateOnNaN()]
-    with pytest.raises(finalizer.CheckError, match="diverged"):
+    with pytest.raises(finalizer.CheckError, match=r"(?s)diverged.*kept apart"):
         fit(regressor(), callbacks, X * np.nan)
     assert os.listdir(tmp_path) == ["checkpoints"]
+    assert os.listdir(tmp_path / "checkpoints") == ["failed"]
 
 
 def test_it_does_not_change_what_is_learnt(tmp_path):

@@ -56,7 +56,9 @@ def test_a_module_is_checkpointed_finalized_checked_and_published(tmp_path):
     assert sum(n for op, n in executed(version, {"x": X}).items() if "MatMul" in op) == 1
     report = json.loads(Path(version, "assets.extra", "finalizer_report.json").read_text())
     assert report["check"]["verdict"] == "matches"
-    assert report["source"] == tf.train.latest_checkpoint(tmp_path / "checkpoints")
+    assert report["source"] == os.path.basename(
+        tf.train.latest_checkpoint(tmp_path / "checkpoints")
+    )
     restored = Product()
     restored.a.assign(tf.zeros_like(restored.a))
     tf.train.Checkpoint(restored).read(tf.train.latest_checkpoint(tmp_path / "checkpoints"))

@@ -1,0 +1,95 @@
+"""Deletes old versions, and what dead publishers left in an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from datetime import datetime
+from itertools import islice
+
+import tensorflow as tf
+
+from finalizer.base.errors import InputError
+from finalizer.base.progress import log
+from finalizer.storage import plain_exports, scratch, uploads
+from finalizer.storage.files import is_local, list_folder, remove_tree
+from finalizer.storage.links import holds, places_behind, places_linked_from
+from finalizer.storage.locks import locked
+from finalizer.storage.saved_model import is_saved_model
+from finalizer.storage.version_record import own_record
+from finalizer.storage.versions import list_models, list_versions, plain_export_name
+
+
+def remove_old_versions(
+    export_base: str, keep: int, can_load: Callable[[str], bool], *, spare: tuple[str, ...] = ()
+) -> None:
+    """Deletes the models before the newest `keep` that can load, unless something needs them."""
+    try:
+        # Without the lock, since it reads weights. A version that appears meanwhile only adds one.
+        models = list_models(export_base)
+        loadable = (number for number, path in reversed(models) if can_load(path))
+        oldest_kept = next(islice(loadable, keep - 1, None), None) if len(models) > keep else None
+    except InputError as error:
+        log.warning("The new version is published, but no old one was removed. %s", error)
+        return
+    old = [path for number, path in models if oldest_kept is not None and number < oldest_kept]
+    with locked(export_base):
+        needed = _spare_needed(export_base, old, spare)
+        for path in old:
+            _try_to_remove(path)
+        left = list_versions(export_base)
+        names = {plain_export_name(path, number) for number, path in left}
+        for path in plain_exports.unused(export_base, dict(left), names):
+            if not any(holds(path, place) for place in needed):
+                _try_to_remove(path)
+
+
+def _spare_needed(export_base: str, old: list[str], spare: tuple[str, ...]) -> list[str]:
+    """Takes out of `old` what `spare` or a link in the base leads to. Returns all such places."""
+    places = [place for path in spare for place in places_behind(path)]
+    for name in list_folder(export_base) if is_local(export_base) else ():
+        if (path := os.path.join(export_base, name)) not in old and not scratch.is_scratch(name):
+            places += places_behind(path) if is_saved_model(path) else places_linked_from(path)
+    for place in places:  # Grows while it is read.
+        for version in [each for each in old if holds(each, place)]:
+            old.remove(version)
+            places += places_behind(version)
+    return places
+
+
+def remove_broken_uploads(export_base: str) -> None:
+    """In an object store, a killed publisher leaves a hidden folder, or a number with no graph."""
+    if is_local(export_base):
+        return
+    with contextlib.suppress(tf.errors.OpError):
+        uploads.remove_abandoned(export_base)
+        for number, path in list_versions(export_base)[:-1]:
+            with contextlib.suppress(InputError, ValueError):
+                record = None if is_saved_model(path) else own_record(path, number)
+                written = datetime.fromisoformat(record.time or "") if record else None
+                if written and scratch.is_long_ago(written.timestamp()):
+                    remove_tree(path)
+
+
+def _try_to_remove(path: str) -> None:
+    try:
+        _remove(path)
+    except (FileNotFoundError, tf.errors.NotFoundError):
+        return  # Someone else removed it.
+    except (OSError, tf.errors.OpError) as error:
+        cause = getattr(error, "strerror", error)
+        log.warning("The new version is published, but %s was not removed: %s", path, cause)
+
+
+def _remove(version: str) -> None:
+    """A server must never find a graph whose variables are gone."""
+    if os.path.islink(version):
+        os.unlink(version)
+    elif is_local(version):
+        # Into the base, also for a plain export: the next publisher there ends a killed one's work.
+        base = os.path.dirname(version).removesuffix(plain_exports.FOLDER)
+        os.rename(version, hidden := os.path.join(base, scratch.new_name()))
+        remove_tree(hidden)
+    else:
+        uploads.remove_from_store(version)
