@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MAX_DEPTH = 32
-TOO_DEEP = f"is nested deeper than the limit of {_MAX_DEPTH} levels"
+MAX_DEPTH = 32
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)", re.I | re.ASCII)
 _NUMERAL_CHARACTERS = re.compile(r"[0-9.eE+-]*")
 _TRUTH = {"true": True, "false": False}
@@ -31,6 +31,8 @@ class Misfit(Exception):
 def cast(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as an array of `dtype`, where `object` means bytes. Raises Misfit."""
     array = _as_array(name, value)
+    if array.ndim > MAX_DEPTH:
+        raise Misfit(f"input {name!r} {TOO_DEEP}")
     if dtype.kind == "O":
         return _each(name, array, _as_bytes)
     if array.dtype.kind in "OSU":
@@ -75,7 +77,7 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
         return np.asarray(value)
     depth, inner = 0, value
     while isinstance(inner, list | tuple) and inner:
-        if (depth := depth + 1) > _MAX_DEPTH:
+        if (depth := depth + 1) > MAX_DEPTH:
             raise Misfit(f"input {name!r} {TOO_DEEP}")
         inner = inner[0]
     try:

@@ -8,8 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from finalizer.base.errors import InputError
+
 MAX_BYTES = 256 << 20
 MAX_TEXT_BYTES = 64 << 20
+MAX_REQUESTS = 100_000
+MAX_ROWS = 2_000_000
+MAX_COLUMNS = 250_000
+MAX_STRINGS = 10_000_000
 FORMATS = "Use .npz, .npy, JSON, JSON Lines, CSV or TFRecord."
 
 
@@ -38,3 +44,8 @@ class RawRequest:
 
 def too_large(where: str, limit: int) -> str:
     return f"{where} holds more than the limit of {limit >> 20} MiB. A few requests are enough."
+
+
+def refuse_more(where: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"{where} holds more than the limit of {limit:,} {what}. Give fewer.")

@@ -9,6 +9,7 @@ import zlib
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
 
 from finalizer import InputError
 from finalizer.inputs import raw
@@ -253,7 +254,15 @@ REFUSED = {
     "overflow.jsonl": (ROW_1.replace("-2", "1e39"), "float32 cannot hold"),
     "deep.json": ("[" * 100_000, "limit of 32"),
     "deep-cell.csv": (f"user_id,city,x\n1,a,{'[' * 100_000}", "line 2: .*limit of 32"),
-    "deep-list.jsonl": (ROW_1.replace("-2", "[" * 99 + "]" * 99), "differ in length"),
+    "deep-list.jsonl": (ROW_1.replace("-2", "[" * 99 + "]" * 99), "line 1: .*limit of 32"),
+    "deep-object.json": ('{"x":\n' + '{"a":' * 99 + "1" + "}" * 100, "line 2: .*limit of 32"),
+    "requests.jsonl": ('{"inputs":1}\n' * 100_001, "limit of 100,000 requests"),
+    "requests.json": (str([{"inputs": 1}] * 100_001).replace("'", '"'), "100,000 requests"),
+    "rows.jsonl": ("{}\n" * 2_000_001, "limit of 2,000,000 rows"),
+    "rows.json": (str([1] * 2_000_001), "limit of 2,000,000 rows"),
+    "rows.csv": ("x\n" + "1\n" * 2_000_001, "limit of 2,000,000 rows"),
+    "wide.csv": ("x," * 250_001, "limit of 250,000 columns"),
+    "empty-rows.npy": (claiming((10**12, 0)), "limit of 256 MiB"),
     "deep-first.jsonl": (ROW_1.replace("1234.5", "[" * 99 + "]" * 99), "limit of 32"),
     "rounded.csv": (CSV.replace("0.25", "16777217"), "line 3: .*float32 cannot hold"),
     "tiny.csv": (CSV.replace("\n2,", "\n1e-400,"), "line 3: .*int64 cannot hold"),
@@ -298,6 +307,32 @@ def test_the_size_limit_holds_before_and_after_decompression(read, tmp_path, mon
     for content in (gzip.compress(bytes(2 << 20)), archive.getvalue()):
         with pytest.raises(InputError, match="limit of 1 MiB"):
             read("small", content, VECTORS)
+
+
+def test_brackets_in_a_string_are_no_nesting(read):
+    city = '\\"' + "[" * 99
+    (request,) = read("x.jsonl", ROW_1.replace("Zürich", city))["serving_default"]
+    assert request["city"] == [[b'"' + b"[" * 99]]
+
+
+def test_the_limits_on_what_binary_files_unpack_to(read, tmp_path, monkeypatch):
+    for name in ("arrays.MAX_STRINGS", "arrays._MAX_ARRAYS", "tfrecord.MAX_ROWS"):
+        monkeypatch.setattr(f"finalizer.inputs.formats.{name}", 2)
+    log = prediction_log_pb2.PredictionLog()
+    filled = tf.make_tensor_proto(1.0, shape=[2**25, 2])
+    log.predict_log.request.inputs["x"].CopyFrom(filled)
+    for name, records in {"many": [b""] * 3, "filled": [log.SerializeToString()] * 2}.items():
+        with tf.io.TFRecordWriter(str(tmp_path / name)) as writer:
+            for record in records:
+                writer.write(record)
+    for content, limit in [
+        (saved(np.save, ["a", "b", "c"]), "2 strings"),
+        (saved(np.savez, a=1, b=2, c=3), "2 arrays"),
+        ((tmp_path / "many").read_bytes(), "2 records"),
+        ((tmp_path / "filled").read_bytes(), "256 MiB"),
+    ]:
+        with pytest.raises(InputError, match=f"limit of {limit}"):
+            read("requests", content, VECTORS)
 
 
 @pytest.mark.parametrize("as_given", [list, np.array])

@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import FORMATS, MAX_BYTES, too_large
+from finalizer.inputs.raw import FORMATS, MAX_BYTES, MAX_STRINGS, refuse_more, too_large
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
+_MAX_ARRAYS = 10_000
 
 
 def read_npz(path: str, content: bytes) -> Any:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = archive.infolist()
+            refuse_more(path, len(members), _MAX_ARRAYS, "arrays")
             if sum(member.file_size for member in members) > MAX_BYTES:
                 raise InputError(too_large(path, MAX_BYTES))
             if not members or not all(member.filename.endswith(".npy") for member in members):
@@ -49,8 +51,11 @@ def read_npy(where: str, content: bytes) -> Any:
                 f"{where} holds pickled objects, which are never loaded: they can run code. "
                 "Save strings with dtype=str or dtype=bytes, and a dict with np.savez(**arrays)."
             )
-        if math.prod(shape) * max(dtype.itemsize, 1) > MAX_BYTES:
+        count = math.prod(filter(None, shape))  # An empty array still has its rows.
+        if count * max(dtype.itemsize, 1) > MAX_BYTES:
             raise InputError(too_large(where, MAX_BYTES))
+        if dtype.kind in "SU":
+            refuse_more(where, count, MAX_STRINGS, "strings")
         file.seek(0)
         array = layout.read_array(file, allow_pickle=False)
     except _DAMAGED as error:

@@ -14,7 +14,7 @@ from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
 from finalizer.inputs.fitting import matching_name
-from finalizer.inputs.raw import Slot, Target
+from finalizer.inputs.raw import MAX_COLUMNS, Slot, Target, refuse_more
 
 _DELIMITERS = ",;\t|"
 _SEARCH_ROWS = 50
@@ -49,6 +49,7 @@ def read_rows(
     line = first
     try:
         for cells in reader:
+            refuse_more(path, len(cells), MAX_COLUMNS, "columns")
             yield line, cells
             line = first + reader.line_num
     except csv.Error as error:

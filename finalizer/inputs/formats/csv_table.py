@@ -28,7 +28,7 @@ from finalizer.inputs.formats.csv_header import (
     warn_of_names,
 )
 from finalizer.inputs.formats.decimal_marks import DecimalMark
-from finalizer.inputs.raw import RawRequest, Slot, Target
+from finalizer.inputs.raw import MAX_ROWS, RawRequest, Slot, Target, refuse_more
 
 _BLOCK_CELLS = 1 << 16
 _BLOCK_LISTS = 256
@@ -39,6 +39,8 @@ Cells = NDArray[np.object_]
 def table_request(path: str, text: str, targets: Mapping[str, Target]) -> RawRequest:
     declared = re.match(r'"?sep=(.)"?[ \t]*(?=[\r\n])', text, re.I)
     content = text[declared.end() if declared else 0 :].encode()
+    lines = max(content.count(b"\n"), content.count(b"\r"))
+    refuse_more(path, lines - 1, MAX_ROWS, "rows")
     header = find_header(path, content, declared[1] if declared else None, targets.values())
     table = _Table(header, _data_rows(path, content, header))
     if not table.lines:

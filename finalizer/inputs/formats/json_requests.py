@@ -4,30 +4,46 @@ from __future__ import annotations
 
 import base64
 import binascii
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from finalizer.base.casting import TOO_DEEP, Misfit
+import numpy as np
+
+from finalizer.base.casting import MAX_DEPTH, TOO_DEEP, Misfit
 from finalizer.base.errors import InputError
 from finalizer.inputs.fitting import matching_name
-from finalizer.inputs.raw import RawRequest, Target
+from finalizer.inputs.raw import MAX_REQUESTS, MAX_ROWS, RawRequest, Target, refuse_more
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _FORMS = ("instances", "inputs", "examples")
 _ENVELOPE = (*_FORMS, "signature_name", "context")
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_OTHER_BYTES = bytes(set(range(256)) - set(b"[]{},\n"))
+_ENVELOPE_DEPTH = 4  # A list of requests, a request, a row, and {"b64": ...}.
 
 
 def json_requests(path: str, text: str) -> list[RawRequest]:
     """Each document is a request, or, if it is in none of the REST forms, one row of a batch."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    documents = list(_documents(path, text))
+    refuse_more(path, text.count("\n{") + 1, MAX_ROWS, "rows")
+    _refuse_outline(path, text)
+    found = _documents(path, text)
+    documents = list(itertools.islice(found, 1))
+    has_requests = bool(documents) and _is_request(documents[0][1])
+    limit, what = (MAX_REQUESTS, "requests") if has_requests else (MAX_ROWS, "rows")
+    documents += itertools.islice(found, limit)
+    refuse_more(path, len(documents), limit, what)
     if len(documents) == 1:
         document = documents[0][1]
         if _is_request(document):
             return [_request(path, document)]
+        if isinstance(document, list) and document and _is_request(document[0]):
+            refuse_more(path, len(document), MAX_REQUESTS, "requests")
         if isinstance(document, list) and document and all(map(_is_request, document)):
             return [_request(f"{path}, request {n}", each) for n, each in enumerate(document, 1)]
         is_rows = isinstance(document, list) and any(isinstance(row, dict) for row in document)
@@ -36,10 +52,23 @@ def json_requests(path: str, text: str) -> list[RawRequest]:
         return [_rows(path, document) if isinstance(document, list) else RawRequest(path, document)]
     if not documents:
         raise InputError(f"{path} is empty. Put at least one request in it.")
-    if _is_request(documents[0][1]):
+    if has_requests:
         return [_request(f"{path}, line {line}", document) for line, document in documents]
     lines = [line for line, _ in documents]
     return [_rows(path, [document for _, document in documents], None, lines)]
+
+
+def _refuse_outline(path: str, text: str) -> None:
+    """Too deep, or too long a list, as the brackets show before the parser builds anything."""
+    marks = np.frombuffer(_STRING.sub("", text).encode().translate(None, _OTHER_BYTES), np.uint8)
+    steps = np.zeros(256, np.int8)
+    steps[list(b"[{")], steps[list(b"]}")] = 1, -1
+    depths = np.cumsum(steps[marks], dtype=np.int32)
+    if np.count_nonzero(marks[depths == 0] != ord("\n")) == 1:  # One document.
+        refuse_more(path, int((marks[depths == 1] == ord(",")).sum()) + 1, MAX_ROWS, "rows")
+    if (is_deep := depths > MAX_DEPTH + _ENVELOPE_DEPTH).any():
+        line = np.count_nonzero(marks[: is_deep.argmax()] == ord("\n")) + 1
+        raise InputError(f"{path}, line {line}: it {TOO_DEEP}.")
 
 
 def _documents(path: str, text: str) -> Iterator[tuple[int, Any]]:
@@ -54,8 +83,6 @@ def _documents(path: str, text: str) -> Iterator[tuple[int, Any]]:
                 f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. JSON has "
                 "double quotes, no comments and no comma before a closing bracket."
             ) from None
-        except RecursionError:
-            raise InputError(f"{path}, line {line}: it {TOO_DEEP}.") from None
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}. Correct the file.") from None
         yield line, document
@@ -74,8 +101,8 @@ def _float(text: str) -> float | Decimal:
 def _object(pairs: list[tuple[str, Any]]) -> Any:
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(k for k in found if keys.count(k) > 1)!r} appears twice")
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
     if list(found) != ["b64"] or not isinstance(found["b64"], str):
         return found
     text = "".join(found["b64"].split())
@@ -107,6 +134,7 @@ def _request(where: str, document: Any) -> RawRequest:
         return RawRequest(where, values, signature)
     if not isinstance(values, list) or not values:
         raise InputError(f"{where}: {forms[0]!r} must be a list with at least one entry.")
+    refuse_more(where, len(values), MAX_ROWS, "rows")
     if forms == ["examples"] and not isinstance(values[0], bytes | str):
         context = fields.get("context") or {}
         if not all(isinstance(each, dict) for each in (context, *values)):
@@ -122,6 +150,8 @@ def _rows(
 ) -> RawRequest:
     if not rows:
         raise InputError(f"{where} holds no request. Put at least one in it.")
+
+    refuse_more(where, len(rows), MAX_ROWS, "rows")
 
     def columns(target: Target) -> Any:
         if not isinstance(rows[0], dict):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import struct
 import tempfile
 from typing import Any
@@ -10,7 +12,15 @@ import numpy as np
 
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import RawRequest, Target
+from finalizer.inputs.raw import (
+    MAX_BYTES,
+    MAX_REQUESTS,
+    MAX_ROWS,
+    RawRequest,
+    Target,
+    refuse_more,
+    too_large,
+)
 
 _BATCH = 256
 _CASTAGNOLI, _MASK = 0x82F63B78, 0xA282EAD8
@@ -30,6 +40,9 @@ def is_records(content: bytes) -> bool:
 def record_requests(path: str, content: bytes) -> list[RawRequest]:
     records = _records(path, content)
     if _logged_request(records[0]) is not None:
+        refuse_more(path, len(records), MAX_REQUESTS, "requests")
+        if sum(map(_decoded_bytes, records)) > MAX_BYTES:
+            raise InputError(too_large(path, MAX_BYTES))
         return [_from_log(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     examples = [_example(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     requests = []
@@ -49,6 +62,7 @@ def _records(path: str, content: bytes) -> list[bytes]:
     while offset < len(content):  # TensorFlow would allocate whatever length a record claims.
         offset += 16 + int.from_bytes(content[offset : offset + 8], "little")
         count += 1
+        refuse_more(path, count, MAX_ROWS, "records")
     if offset > len(content):
         raise InputError(f"{path}, record {count}: it is truncated. Write the file again.")
     records: list[bytes] = []
@@ -77,6 +91,18 @@ def _logged_request(record: bytes) -> Any:
     request = getattr(log, kind).request
     # The feature lists of a SequenceExample have the field number of a classify log.
     return request if kind != "classify_log" or request.input.WhichOneof("kind") else None
+
+
+def _decoded_bytes(record: bytes) -> int:
+    """One value in a request can stand for a tensor of any size."""
+    import tensorflow as tf
+
+    total = 0
+    for proto in getattr(_logged_request(record), "inputs", {}).values():
+        with contextlib.suppress(TypeError):  # Decoding says what is wrong with the dtype.
+            count = math.prod(max(dim.size, 1) for dim in proto.tensor_shape.dim)
+            total += count * tf.as_dtype(proto.dtype).size
+    return total
 
 
 def _from_log(where: str, record: bytes) -> RawRequest:
