@@ -9,8 +9,9 @@ services:
       - --model_config_file_poll_wait_seconds=30
       - --allow_version_labels_for_unavailable_models=true
       - --monitoring_config_file=/config/monitoring.config
-      # Requests beyond this many at once are refused. The default is 4 for each CPU.
-      - --grpc_max_threads=64
+      # Requests beyond this many at once are refused. The default is 4 for each CPU, so this
+      # raises it on up to 512 CPUs. Threads start only when they are needed.
+      - --grpc_max_threads=2048
       # A version that is still being uploaded gets 30 minutes. The default is 5.
       - --max_num_load_retries=120
       - --load_retry_interval_micros=15000000

@@ -78,7 +78,7 @@ def test_model_configs_parse_and_serve(model, tmp_path, name, factors):
         for label, factor in factors.items():
             with Client(address, "ranker", label=label) as client:
                 assert client.predict({"x": np.float32(1)})["y"] == factor
-                assert len(client.status()) == 2
+                assert len(client.status()) == len(factors)
 
 
 def test_the_batch_sizes_rise_to_the_maximum():
@@ -136,6 +136,7 @@ def test_both_deployments_raise_the_same_limits():
     assert compose == [flag for flag in kubernetes if "port=" not in flag]
     flags = parse_flags([flag for flag in compose if "monitoring" not in flag])
     assert flags.grpc_max_threads >= parsed("batching").max_batch_size.value
+    assert flags.grpc_max_threads >= 4 * 512, "it would lower the default of a large machine"
     assert flags.max_num_load_retries * flags.load_retry_interval_micros == 30 * 60e6
 
 

@@ -59,8 +59,8 @@ def model_configs(config: Any) -> dict[str, Any]:
             raise InputError(f"{name!r} needs an absolute base_path, not {model.base_path!r}.")
         if model.HasField("logging_config"):
             raise InputError(
-                "Request logging is not implemented in the embedded server. "
-                f"Drop the logging_config of {name!r}, or use TF Serving."
+                "Request logging is implemented neither here nor in the stock TF Serving. "
+                f"Drop the logging_config of {name!r}, and log requests in the client."
             )
         models[name] = model
     return models

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import finalizer
 from tests.serving.models import eventually
@@ -10,10 +11,16 @@ from tests.serving.models import eventually
 CLIENTS = 3  # TF Serving refuses more than 4 concurrent requests per CPU.
 
 
-def test_the_old_answers_return_and_no_request_fails(runtime, model, tmp_path):
+def test_with_the_shipped_config_the_old_answers_return_and_no_request_fails(
+    runtime, model, tmp_path
+):
     base, done, answers = tmp_path / "base", threading.Event(), [[] for _ in range(CLIENTS)]
     for factor in (1, 2, 3):
         finalizer.publish(model(f"times{factor}"), base, verify=False)
+
+    shipped = (Path(__file__).parents[3] / "serving_configs/models.config").read_text()
+    config = tmp_path / "models.config"
+    config.write_text(shipped.replace("/models/ranker", str(base)).replace('"ranker"', '"m"'))
 
     def ask(seen):
         while not done.is_set():
@@ -27,7 +34,10 @@ def test_the_old_answers_return_and_no_request_fails(runtime, model, tmp_path):
 
         eventually(lambda: has_settled() or any(client.done() for client in clients))
 
-    with runtime.serve(base) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with (
+        runtime.start(f"--model_config_file={config}") as server,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
         clients = [pool.submit(ask, seen) for seen in answers]
         try:
             wait_for(3, version=3)
