@@ -88,7 +88,9 @@ def _holders(change: Change, space: Space) -> dict[Tensor, None]:
     live = [each for each in (*found, *made, *space.rankings) if not change.before.is_fixed(each)]
     results = ids.results_of(graph, live)
     behind = (t for each in ids.results_of(graph, made) for t in ids.trail_of(graph, each))
-    return dict.fromkeys([*found, *results, *space.rankings, *behind])
+    counts = (t for use in space.uses if use.node.op in _TAKES_A_COUNT for t in use.node.inputs)
+    counted = (t for each in counts for t in ids.trail_of(graph, each))
+    return dict.fromkeys([*found, *results, *space.rankings, *behind, *counted])
 
 
 def _operands(

@@ -142,6 +142,18 @@ def results_of(graph: Graph, ids: Iterable[Tensor]) -> list[Tensor]:
     return found
 
 
+def finds_behind(graph: Graph, tensor: Tensor) -> list[Node]:
+    """The look-ups whose results reach the tensor as integers, through whichever ops."""
+    found, seen = [graph[tensor]], {tensor.node}
+    for node in found:  # Grows while it is read.
+        is_end = node.op in FINDS | ops.SHAPE_READERS or node.name in graph.fed
+        for each in () if is_end else node.inputs:
+            if graph.dtype(each).is_integer and each.node not in seen:
+                seen.add(each.node)
+                found.append(graph[each])
+    return [node for node in found if node.op in FINDS]
+
+
 def constant_behind(graph: Graph, tensor: Tensor) -> Array | None:
     return graph.constant_value(behind_casts(graph, tensor).tensor)
 

@@ -29,10 +29,6 @@ class Entries(NamedTuple):
     ids: Array
     values: Array
 
-    @property
-    def end(self) -> int:
-        return int(self.ids.max(initial=-1)) + 1
-
 
 def fingerprints(values: Array) -> Array:
     """An integer for each row, equal for equal rows."""
@@ -106,8 +102,10 @@ class Member:
     def end(self, evaluator: Evaluator) -> int:
         """One more than its last id."""
         node = evaluator.graph[self.node.name]
-        if self.kind == "ids" or is_table(node):
-            return self.entries(evaluator).end
+        if self.kind == "ids":
+            return int(evaluator.content(node).astype(np.int64).max(initial=-1)) + 1
+        if is_table(node):
+            return int(evaluator.entries(node)[self.axis].max(initial=-1)) + 1
         shape = node.attr("value").tensor_shape if node.op == "Const" else node.attr("shape")
         return int(shape.dim[self.axis].size)
 

@@ -150,7 +150,7 @@ def _words_at_equal_ids(first: Entries, second: Entries, offset: int) -> tuple[A
 def _refuse_staying(leader: _Versions, member: Member, versions: _Versions | None) -> None:
     """`member` is not replaced. Without `versions`, any of its entries may go with any id."""
     (old, new), taken = leader.moves, leader.taken_over
-    if versions:
+    if versions and (old.size or taken.size):
         if member.kind != "ids" and len(np.unique(fingerprints(versions.old.values))) == 1:
             return
         concerned = versions.holds(old) | versions.holds(new)

@@ -16,6 +16,7 @@ from finalizer.mapping.catalog import entries_of
 from finalizer.mapping.rules import LoadPlan, Rule, Sources, make_plan, parse_rules
 from finalizer.mapping.values import fit_values, refuse_new_nan
 from finalizer.release.refresh.assets import Assets
+from finalizer.release.refresh.catalogue import Catalogue, catalogue_of
 from finalizer.release.refresh.change import Change, Conflict
 from finalizer.release.refresh.donors import (
     Brought,
@@ -29,7 +30,6 @@ from finalizer.release.refresh.lengths import refuse_other_lengths
 from finalizer.release.refresh.order import refuse_other_orders
 from finalizer.release.refresh.probing import refuse_wrong_rows
 from finalizer.release.refresh.resizing import Resizing
-from finalizer.release.refresh.spaces import Catalogue, catalogue_of
 from finalizer.release.refresh.writing import (
     require_loading,
     write_graph_and_assets,

@@ -15,6 +15,7 @@ from tests.release.refresh.models import (
     answers,
     assert_as_if_exported,
     file_table,
+    keras_export,
     listed,
     names,
     refresh,
@@ -23,7 +24,7 @@ from tests.release.refresh.models import (
     tf1_vocabulary,
     words,
 )
-from tests.small_models import save_module, spec, weights
+from tests.small_models import save_graph, save_module, spec, weights
 
 v1 = tf.compat.v1
 
@@ -104,6 +105,34 @@ def test_buckets_for_unknown_words_keep_their_rows():
 def test_a_partitioned_table_is_laid_out_by_its_vocabulary_too():
     tf1_vocabulary("source", OLD, partitioner=v1.fixed_size_partitioner(2))
     assert "emb is still laid out" in refusal(assets={"words.txt": listed(turned(names(OLD)))})
+
+
+def crossed(ids):
+    column = tf.RaggedTensor.from_tensor(ids[:, None]).to_sparse()
+    return tf.sparse.cross_hashed([column, column], num_buckets=50).values
+
+
+@pytest.mark.parametrize("computed", [crossed, tf.sort, lambda ids: ids * 7 % 50])
+def test_a_second_table_whose_ids_are_computed_from_the_words_is_replaced_too(computed):
+    def build():
+        x = v1.placeholder(tf.string, [None])
+        ids = file_table("source", names(OLD), 0).lookup(x)
+        emb, other = tf.Variable(table(OLD), name="emb"), tf.Variable(table(50), name="other")
+        y = tf.gather(emb, ids) + tf.gather(other, computed(ids))
+        return {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+
+    save_graph("source", build)
+    assets = {"words.txt": listed(turned(names(OLD)))}
+    assert "other is still laid out" in refusal(assets=assets, values={"emb": table(OLD, 1)})
+
+
+def test_a_multi_hot_encoding_fixes_the_vocabularys_size():
+    x, layers = tf.keras.Input((2,), dtype="string"), tf.keras.layers
+    lookup = layers.StringLookup(vocabulary=names(OLD), output_mode="multi_hot", name="lookup")
+    head = layers.Dense(WIDTH, use_bias=False, name="head")
+    keras_export("source", x, head(lookup(x)), table(OLD + 1))
+    new = {"values": {"head/kernel": table(NEW + 1)}, "assets": {"lookup": words(NEW)}}
+    assert "takes the constant 21" in refusal(**new)
 
 
 def test_a_word_that_the_graph_singles_out_stays_on_its_line():
