@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from finalizer.storage.files import remove_tree
@@ -41,9 +42,8 @@ def store_report(
 def clean_copied_report(folder: str) -> None:
     """For a copy of a version, whose report may have been stored whole."""
     with contextlib.suppress(FileNotFoundError, ValueError):
-        with open(os.path.join(folder, REPORT_FILE), encoding="utf-8") as file:
-            text = file.read()
-        store_report(folder, json.loads(text), saw_real_requests='"given"' in text)
+        report = json.loads(Path(folder, REPORT_FILE).read_bytes())
+        store_report(folder, report, saw_real_requests='"given"' in json.dumps(report))
 
 
 def _without_paths(value: Any, places: list[str], key: str) -> Any:

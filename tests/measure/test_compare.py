@@ -135,7 +135,7 @@ LOGITS = weights(10, 40)
     [
         pytest.param(-LOGITS, LOGITS, {"min_agreement": 0.5}, id="labels of logits"),
         pytest.param(-LOGITS, LOGITS, {"min_overlap": 0.1}, id="top ten of logits"),
-        pytest.param(SCORE * 0.3, SCORE * 0.2, {"min_agreement": 0.5}, id="one probability"),
+        pytest.param(-SCORE, SCORE, {"min_agreement": 0.5}, id="one logit"),
         pytest.param(SCORE * 2e-9, SCORE * 1e-9, {"max_drift": 0.5}, id="tiny scores"),
         pytest.param(EMBEDDING * 0, EMBEDDING, {"min_cosine": 0.1}, id="dead embedding"),
         pytest.param(LOGITS[:, :30], LOGITS, {"max_drift": 9}, id="another width"),
@@ -181,6 +181,11 @@ def test_labels_that_no_training_changes_do_not_stand_in_for_the_scores(compare_
         compare_tables(
             {"logits": -LOGITS, "y": idle}, {"logits": LOGITS, "y": idle}, min_agreement=0.9
         )
+
+
+def test_a_single_probability_agrees_by_its_side_of_a_half(compare_tables):
+    with pytest.raises(finalizer.MismatchError, match="the agreement is 0"):
+        compare_tables({"p": SCORE * 0.3}, {"p": SCORE * 0.2}, min_agreement=0.5)
 
 
 def test_an_embedding_has_no_best_class_beside_scores(compare_tables):

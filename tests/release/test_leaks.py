@@ -139,3 +139,21 @@ def test_messages_in_a_stored_report(tmp_path, is_real):
     assert "runs" not in text and "home" not in text
     assert (SECRET in text, bool(stored["check"]["not_exercised"][0]["rows"])) == (not is_real,) * 2
     assert (stored["declined"], stored["check"]["verdict"]) == (report["declined"], "matches")
+
+
+def test_a_copy_of_an_earlier_releases_version_drops_what_its_report_held(exported, tmp_path):
+    old = shutil.copytree(exported("product"), tmp_path / "1")
+    check = {
+        "verdict": "matches",
+        "runtimes": [],
+        "signatures": [{"inputs": "given", "notes": [SECRET]}],
+    }
+    (old / REPORT_FILE).parent.mkdir()
+    report = {"format_version": 1, "source": "/runs/a/model.ckpt-3", "check": check}
+    (old / REPORT_FILE).write_text(json.dumps(report))
+    for version in (
+        finalizer.publish(old, tmp_path, verify=False),
+        finalizer.rollback(tmp_path).version,
+    ):
+        assert not holders(version, SECRET) and not holders(version, "/runs")
+        assert holders(version, "model.ckpt-3") == ["finalizer_report.json"]

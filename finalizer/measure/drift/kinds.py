@@ -57,7 +57,10 @@ def kind_of(name: str, answers: Sequence[Array], ranks: bool, chosen: str | None
     if answers[0].dtype == object:
         raise InputError(f"{name!r} holds strings, so its kind is labels or top-k, not {kind}.")
     is_sure = kind == "embedding" and bool(chosen or _EMBEDDING_NAME.search(name))
-    return replace(_numeric_kind(kind, answers), has_no_classes=is_sure)
+    found = replace(_numeric_kind(kind, answers), has_no_classes=is_sure)
+    if kind == "scores" and "logit" in name.lower() and all(a.shape[-1] == 1 for a in answers):
+        found.derived["agreement"] = _on(measures.agreement, lambda logit: logit >= 0)
+    return found
 
 
 def _numeric_kind(kind: str, answers: Sequence[Array]) -> Kind:
