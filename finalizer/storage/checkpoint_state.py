@@ -27,9 +27,9 @@ from finalizer.storage.files import (
     is_local,
     list_folder,
     refuse_dangling_link,
-    write_atomically,
 )
 from finalizer.storage.links import holds, places_behind
+from finalizer.storage.small_files import write_atomically
 
 # A tensor and not a file beside the checkpoint, so that it is copied and deleted with it.
 CACHED_KEYS = "_FINALIZER_CACHED_KEYS"

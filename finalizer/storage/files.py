@@ -162,19 +162,6 @@ def remove_tree(folder: str) -> None:
         os.unlink(folder)
 
 
-def write_atomically(path: str, text: str) -> None:
-    """Replaces a small file in one rename."""
-    temporary = os.path.join(os.path.dirname(path), scratch.new_name())
-    try:
-        with tf.io.gfile.GFile(temporary, "w") as file:
-            file.write(text)
-        flush(temporary)
-        tf.io.gfile.rename(temporary, path, overwrite=True)
-    finally:
-        with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.remove(temporary)
-
-
 @contextlib.contextmanager
 def temporary_folder(label: str) -> Iterator[str]:
     """A new, empty local folder, removed on exit. Errors call a folder in it `label`."""

@@ -15,7 +15,8 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
 from finalizer.runtime.session import error_text
-from finalizer.storage.files import is_local, write_atomically
+from finalizer.storage.files import is_local
+from finalizer.storage.small_files import write_atomically
 
 ATTRIBUTE = "user.finalizer.versions"
 _FORMAT_VERSION = 1
