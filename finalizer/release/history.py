@@ -119,7 +119,7 @@ def rollback(export_base: PathLike, to: int | None = None) -> RollbackReport:
     check_export_base(base)
     if not (entries := entries_of(base)):
         raise InputError(f"{base} holds no version. Publish one first.")
-    problem_of = functools.cache(why_unloadable)
+    problem_of = functools.cache(_known_problem)
     newest, rejected = entries[-1], rejected_in(entries)
     target = _previous(base, entries, problem_of) if to is None else _named(base, entries, to)
     if problem := problem_of(target.path):
@@ -189,6 +189,14 @@ def _listed(entry: Entry, rejected: set[int], quick: bool) -> Version:
         loadable,
         record.gate,
     )
+
+
+def _known_problem(version: str) -> str | None:
+    """A bad version that this process cannot judge must not block the rollback from it."""
+    try:
+        return why_unloadable(version)
+    except InputError:
+        return None
 
 
 def _named(base: str, entries: list[Entry], to: object) -> Entry:

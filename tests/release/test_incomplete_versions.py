@@ -103,8 +103,9 @@ def test_a_version_that_may_not_be_read_is_not_taken_for_broken(base, models, mo
     assert [each.loadable for each in versions(base).versions] == [True, None]
     with pytest.raises(InputError, match="Cannot tell whether a server can load"):
         publish(models[0], base, **GATE)
-    publish(models[0], base, verify=False, keep=2)
-    assert numbers(base) == [1, 2, 3]
+    assert rollback(base).restored == 1
+    publish(models[0], base, verify=False, keep=3)
+    assert numbers(base) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1, "number": 4, "rejected": 3}'])
