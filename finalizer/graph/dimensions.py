@@ -26,22 +26,40 @@ class Broadcast:
 
 
 @dataclass(frozen=True)
+class Strided:
+    """(size + offset) // stride: what padding and a sliding window make of a size."""
+
+    size: Symbolic
+    offset: int
+    stride: int
+
+
+Unknown = Axis | Broadcast | Strided
+
+
+@dataclass(frozen=True)
 class Symbolic:
     """`factor` times each unknown to its power. Equal values are equal in every request."""
 
     factor: int
-    powers: frozenset[tuple[Axis | Broadcast, int]]
+    powers: frozenset[tuple[Unknown, int]]
 
     @classmethod
-    def of(cls, unknown: Axis | Broadcast) -> Symbolic:
+    def of(cls, unknown: Unknown) -> Symbolic:
         return cls(1, frozenset({(unknown, 1)}))
+
+    @property
+    def unknown(self) -> Unknown | None:
+        """The one that this is, if it is no product."""
+        (first, _), *_ = self.powers
+        return first if self == Symbolic.of(first) else None
 
 
 Dim = int | Symbolic
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factor, powers = 1, Counter[Axis | Broadcast]()
+    factor, powers = 1, Counter[Unknown]()
     for dim in dims:
         factor *= dim if isinstance(dim, int) else dim.factor
         powers.update({} if isinstance(dim, int) else dict(dim.powers))
@@ -63,14 +81,25 @@ def broadcast(dims: Iterable[Dim]) -> Dim:
     sizes: set[Symbolic] = set()
     for dim in dims:
         if isinstance(dim, Symbolic):
-            (unknown, _), *_ = dim.powers
-            is_joint = isinstance(unknown, Broadcast) and dim == Symbolic.of(unknown)
-            sizes |= unknown.sizes if is_joint and isinstance(unknown, Broadcast) else {dim}
+            sizes |= dim.unknown.sizes if isinstance(dim.unknown, Broadcast) else {dim}
         elif dim != 1:
             return dim
     if len(sizes) > 1:
         return Symbolic.of(Broadcast(frozenset(sizes)))
     return sizes.pop() if sizes else 1
+
+
+def strided(dim: Dim, offset: int, stride: int = 1) -> Dim:
+    """(dim + offset) // stride, in one form however it came about."""
+    if isinstance(dim, int):
+        return max(0, (dim + offset) // stride)
+    if isinstance(inner := dim.unknown, Strided):
+        dim, offset, stride = (
+            inner.size,
+            inner.offset + offset * inner.stride,
+            stride * inner.stride,
+        )
+    return dim if (offset, stride) == (0, 1) else Symbolic.of(Strided(dim, offset, stride))
 
 
 def covers(joint: Dim, part: Dim) -> bool:
@@ -82,7 +111,12 @@ def covers(joint: Dim, part: Dim) -> bool:
 def evaluate(dim: Dim, size_of: Callable[[Axis], int]) -> int:
     if isinstance(dim, int):
         return dim
-    return dim.factor * math.prod(
-        (size_of(u) if isinstance(u, Axis) else max(evaluate(s, size_of) for s in u.sizes)) ** power
-        for u, power in dim.powers
-    )
+    return dim.factor * math.prod(_size(each, size_of) ** power for each, power in dim.powers)
+
+
+def _size(unknown: Unknown, size_of: Callable[[Axis], int]) -> int:
+    if isinstance(unknown, Strided):
+        return max(1, (evaluate(unknown.size, size_of) + unknown.offset) // unknown.stride)
+    if isinstance(unknown, Broadcast):
+        return max(evaluate(each, size_of) for each in unknown.sizes)
+    return size_of(unknown)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from finalizer.graph import ops
-from finalizer.graph.dimensions import Dim, broadcast, product, quotient
+from finalizer.graph.dimensions import Dim, broadcast, product, quotient, strided
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import Dims, Known, integers_in, slice_indices
 
@@ -17,7 +17,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def dims_of(known: Known, node: Node, output: int) -> Dims:
-    if node.op == "IdentityN":
+    if node.op in ("IdentityN", "PlaceholderWithDefault"):  # One that is fed never comes here.
         return known.dims(node.inputs[output])
     if node.op not in _RULES or (output and node.op not in ("Split", "SplitV", "Unpack", "TopKV2")):
         return _parsed_dims(known, node, output) if node.op == "ParseExampleV2" else None
@@ -68,16 +68,35 @@ def _unchanged(known: Known, node: Node, first: tuple[Dim, ...]) -> Dims:
     return None if is_table_of_rows else first
 
 
-@_rule(ops.CONVOLUTIONS, "MaxPool", "AvgPool", "ResizeBilinear", "ResizeNearestNeighbor")
+@_rule("ResizeBilinear", "ResizeNearestNeighbor")
 def _per_image(known: Known, node: Node, first: tuple[Dim, ...]) -> Dims:
     return [*first[:1], *[None] * (len(first) - 1)]
+
+
+@_rule(ops.CONVOLUTIONS, "MaxPool", "AvgPool")
+def _sliding_window(known: Known, node: Node, first: tuple[Dim, ...]) -> Dims:
+    layout, strides, padding = map(node.attr, ("data_format", "strides", "padding"))
+    if len(first) != len(strides) or len(layout) != len(strides):
+        return None
+    pixels = [axis for axis, label in enumerate(layout) if label not in "NC"]
+    windows = dict(enumerate(node.attr("ksize") or ()))
+    if node.op in ops.CONVOLUTIONS:
+        windows = dict(zip(pixels, known.dims(node.inputs[1]) or (), strict=False))
+    dims: list[Dim | None] = [first[0], *[None] * (len(first) - 1)]
+    for axis in pixels:
+        if padding == "SAME":
+            dims[axis] = strided(first[axis], strides[axis] - 1, strides[axis])
+        elif padding == "VALID" and isinstance(window := windows.get(axis), int):
+            reach = (window - 1) * (node.attr("dilations") or [1] * len(first))[axis] + 1
+            dims[axis] = strided(first[axis], strides[axis] - reach, strides[axis])
+    return dims
 
 
 @_rule("Pad", "PadV2")
 def _pad(known: Known, node: Node, first: tuple[Dim, ...]) -> Dims:
     if (amounts := known.graph.constant_value(node.inputs[1])) is None:
         return None
-    return [None if pair.any() else dim for dim, pair in zip(first, amounts, strict=False)]
+    return [strided(dim, int(pair.sum())) for dim, pair in zip(first, amounts, strict=False)]
 
 
 @_rule(ops.MATRIX_PRODUCTS)

@@ -12,19 +12,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from finalizer.base.errors import InputError
 from finalizer.graph import shape_rules, shape_values
 from finalizer.graph.dimensions import Axis, Dim, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.runtime.private import create_op
-from finalizer.runtime.session import Array, error_text
+from finalizer.graph.static_shapes import Partial, StaticShapes
+from finalizer.runtime.session import Array
 
 Shape = tuple[int, ...]
 _BYTES_PER_STRING = 24  # What an empty one takes; the length of its text is not known.
 
 
 class Shapes:
-    """Starts from the nodes in `names`, or all, and takes `shapes` and `values` as given."""
+    """Starts from the nodes in `names`, or all, and takes `shapes` and `values` as given.
+
+    With `inputs`, those tensors have these shapes and no others. What the exporter noted about the
+    tensors after them is then ignored, since it followed from the signature.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,11 @@ class Shapes:
         names: Collection[str] | None = None,
         shapes: Mapping[str, list[Shape]] | None = None,
         values: Mapping[Tensor, Array] | None = None,
+        inputs: Mapping[Tensor, Partial] | None = None,
     ) -> None:
-        self.graph = graph
-        self._static = _StaticShapes(graph, graph.to_graph_def(versions, names), shapes, values)
+        self.graph, graph_def = graph, graph.to_graph_def(versions, names)
+        _take_as_given(graph_def, shapes or {}, values or {})
+        self._static = StaticShapes(graph, graph_def, inputs or {})
         self._dims: dict[Tensor, tuple[Dim, ...] | None] = {}
         self._sizes: dict[Tensor, tuple[Dim | None, ...] | None] = {}
         self._inferred: set[str] = set()
@@ -50,8 +55,7 @@ class Shapes:
         self._infer(tensor.node)
         return self._sizes.get(tensor)
 
-    def partial(self, tensor: Tensor) -> tuple[int | None, ...] | None:
-        """None for an unknown rank, and for each unknown dimension."""
+    def partial(self, tensor: Tensor) -> Partial:
         dims = self.dims(tensor)
         return None if dims is None else tuple(d if isinstance(d, int) else None for d in dims)
 
@@ -109,50 +113,6 @@ class Shapes:
                 self._sizes[tensor] = None if sizes is None else tuple(sizes)
 
 
-class _StaticShapes:
-    """A tf.Graph that mirrors the graph, and grows by one op for each new node."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        graph_def: Any,
-        shapes: Mapping[str, list[Shape]] | None,
-        values: Mapping[Tensor, Array] | None,
-    ) -> None:
-        self._graph, self._mirror = graph, tf.Graph()
-        self._outputs: dict[str, list[Any]] = {}
-        names = [proto.name for proto in graph_def.node]
-        _take_as_given(graph_def, shapes or {}, values or {})
-        with self._mirror.as_default():
-            try:
-                tf.graph_util.import_graph_def(graph_def, name="")
-            except ValueError as error:
-                raise InputError(
-                    f"The model's graph is inconsistent: {error_text(error)} "
-                    "Fix the model, and export it again."
-                ) from error
-        self._outputs = {name: self._mirror.get_operation_by_name(name).outputs for name in names}
-
-    def of(self, node: Node) -> list[tuple[int | None, ...] | None]:
-        if node.name not in self._outputs:
-            self._outputs[node.name] = self._mirrored(node)
-        shapes = (output.shape for output in self._outputs[node.name])
-        return [None if shape.rank is None else tuple(shape.as_list()) for shape in shapes]
-
-    def refine(self, tensor: Tensor, shape: tuple[int | None, ...] | None) -> None:
-        self._outputs[tensor.node][tensor.output].set_shape(shape)
-
-    def _mirrored(self, node: Node) -> list[Any]:
-        if node.op in self._graph.functions or node.op.endswith("Merge"):
-            with self._mirror.as_default():
-                return [tf.compat.v1.placeholder(d.base_dtype) for d in self._graph.dtypes(node)]
-        inputs = [self._outputs[tensor.node][tensor.output] for tensor in node.inputs]
-        attrs = {key: value for key, value in node.proto.attr.items() if key[0] != "_"}
-        return create_op(
-            self._mirror, node.op, inputs, f"added/{len(self._outputs)}", attrs
-        ).outputs
-
-
 def _take_as_given(
     graph_def: Any, shapes: Mapping[str, list[Shape]], values: Mapping[Tensor, Array]
 ) -> None:
@@ -175,7 +135,7 @@ def item_bytes(dtype: tf.DType) -> int:
     return _BYTES_PER_STRING if dtype == tf.string else dtype.size
 
 
-def all_known(shape: tuple[int | None, ...] | None) -> Shape | None:
+def all_known(shape: Partial) -> Shape | None:
     if shape is None or None in shape:
         return None
     return tuple(size for size in shape if size is not None)

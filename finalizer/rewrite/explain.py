@@ -9,19 +9,18 @@ import tensorflow as tf
 
 from finalizer.graph import ops, placement
 from finalizer.graph.ir import Node
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis import cost
-from finalizer.rewrite.analysis.modules import modules_run_by
+from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, constant_bytes
 from finalizer.rewrite.cache.plan import CachePlan, still_needed, work_saved
 from finalizer.rewrite.decisions import CACHE
 from finalizer.rewrite.report import CachedTensor, Changes, Declined
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime import effects
-from finalizer.runtime.meta_graph import CALL_OPS
 from finalizer.storage.checkpoints import CheckpointReader
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_AROUND_A_MODULE = ops.VIEWS | {ops.MODULE, *CALL_OPS, "ReadVariableOp", "NoOp", "Const"}
 
 
 def explain(
@@ -43,8 +42,10 @@ def explain(
         if checkpoint.dtypes[key] not in (tf.string, tf.variant):
             bytes_dropped += math.prod(checkpoint.shapes[key]) * checkpoint.dtypes[key].size
     constants = [constant_bytes(graph[name]) for name in graph.nodes.keys() - remaining]
-    after = workspace.requests[0].work(graph[n] for n in remaining & model.served()).seconds
-    before = source_work.seconds
+    outputs = (name for names in model.outputs.values() for name in names)
+    run = [node for node in choices.usually_run(graph, outputs) if node.name in remaining]
+    after = workspace.requests[0].work(run).seconds
+    before = source_work.seconds if all(cost.is_priced(graph, node) for node in run) else 0
     return Changes(
         exact=workspace.options.exact,
         cached=cached,
@@ -107,13 +108,15 @@ def _why_live_around_modules(workspace: Workspace, node: Node) -> str | None:
     """The pass that splits JAX modules gives the reasons for what is inside them."""
     graph = workspace.graph
     kinds = {each.op for function in graph.functions_used([node]) for each in function.node_def}
-    if ops.is_compiled(node.proto, graph.functions) and kinds - _AROUND_A_MODULE:
+    if ops.is_compiled(node.proto, graph.functions) and kinds - AROUND_A_MODULE:
         return "XLA compiles it, so its TensorFlow ops pass through untouched"
     return None
 
 
 def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
     graph = workspace.graph
+    if node.role == choices.OPAQUE:
+        return None
     if node.name in workspace.resources.reasons:
         return workspace.resources.reasons[node.name]
     if modules_run_by(graph, node):

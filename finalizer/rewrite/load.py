@@ -44,6 +44,7 @@ class Model:
     graph: Graph
     outputs: dict[str, list[str]]
     init_op: str | None
+    inputs: dict[Tensor, str] = field(default_factory=dict)  # With a signature's name for each.
     variables: dict[str, Stored] = field(default_factory=dict)
     restored: dict[str, Stored] = field(default_factory=dict)
     other_restores: list[str] = field(default_factory=list)
@@ -103,9 +104,10 @@ def _anchor_signatures(model: Model, other_roots: list[str]) -> None:
     graph.fed |= {Tensor.parse(name).node for name in assets_of(model.source.meta_graph)}
     for name, signature in signatures_of(model.source.meta_graph).items():
         outputs = [Tensor.parse(port.tensor) for port in signature.outputs.values()]
-        graph.fed |= {Tensor.parse(port.tensor).node for port in signature.inputs.values()}
+        model.inputs |= {Tensor.parse(port.tensor): key for key, port in signature.inputs.items()}
         model.outputs[name] = [tensor.node for tensor in outputs]
         fetched.update(outputs)
+    graph.fed |= {tensor.node for tensor in model.inputs}
     graph.anchors = graph.fed | {tensor.node for tensor in fetched}
     graph.anchors |= {name for name in (model.init_op, *other_roots) if name}
     named = graph.anchors | {name for node in graph.nodes.values() for name in node.sources()}

@@ -11,6 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import FinalizerError
 from finalizer.base.progress import log
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.cache.evaluate import ComputeError, evaluate_lazily
 from finalizer.rewrite.cache.plan import CachePlan, make_plan
 from finalizer.rewrite.cleanup import gather_through_handles
@@ -19,6 +20,8 @@ from finalizer.rewrite.explain import explain
 from finalizer.rewrite.load import load_model
 from finalizer.rewrite.module_plumbing import drop_gradient_hooks, drop_write_backs
 from finalizer.rewrite.options import RewriteOptions
+from finalizer.rewrite.output.id_checks import add_id_checks, gathers_to_check
+from finalizer.rewrite.output.input_checks import add_input_checks
 from finalizer.rewrite.output.saved_model import declared_in, write_saved_model
 from finalizer.rewrite.output.variables import Weights
 from finalizer.rewrite.passes.order import PassError, run_passes
@@ -106,9 +109,12 @@ class Rewriter:
 
     def _write(self, workspace: Workspace, values: dict[Tensor, Array], folder: str) -> None:
         os.makedirs(folder)
-        weights = Weights(workspace, self._checkpoint)
+        weights, gathers = Weights(workspace, self._checkpoint), gathers_to_check(workspace)
         weights.write(variables_prefix(folder), values)
+        choices.lower(workspace.graph)
+        add_id_checks(workspace.graph, gathers)
         gather_through_handles(workspace.graph, changing=workspace.resources.reasons)
+        add_input_checks(workspace)
         write_saved_model(workspace, weights.stored, folder)
 
 

@@ -38,8 +38,9 @@ class Changes:
     """`dropped` are the source's checkpoint entries that the result does not hold.
 
     `unpinned` are the devices that nodes were pinned to, and that a CPU server lacks. `work_saved`
-    is the share of a small request's time that the cost model expects to go. `reduced_precision`
-    is what the model has given up, such as "int8 tables".
+    is the share of a small request's time that the cost model expects to go, or 0 where a loop, a
+    branch or a call hides work from it. `reduced_precision` is what the model has given up, such
+    as "int8 tables".
     """
 
     exact: bool

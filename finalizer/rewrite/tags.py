@@ -1,4 +1,4 @@
-"""What passes note on a fixed node, for the plan and the evaluation to act on."""
+"""What passes note on a node, for later passes, the plan and the evaluation to act on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from finalizer.rewrite.decisions import Site
 from finalizer.runtime.session import Array
 
 HOISTED = "hoisted"  # The role of a source node that was moved out of a loop or a branch.
-FUSED_NORM = "fused norm"  # The role of a reader of gamma or beta that wants it as a constant.
+FUSED_GELU = "fused GELU"  # The role of the last node of one.
+MAKES_NAN = "makes NaN"  # The role of a node that gives NaN for an infinity.
+STAYS_FINITE = "stays finite"  # The role of a node that does so, though its op need not.
+MOVED_GATHER = "moved gather"  # The tag of a gather that has changed places with other work.
 NARROW_PRODUCT = "narrow product"  # The role of a product that runs in bfloat16 on request.
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
-from finalizer.rewrite import cleanup
+from finalizer.rewrite import choices, cleanup
 from finalizer.rewrite.analysis import cost, modules, sensitivity
+from finalizer.rewrite.analysis.input_shapes import Assumed, assumed_shapes
 from finalizer.rewrite.analysis.resources import classify_resources
 from finalizer.rewrite.analysis.selection import Selection
 from finalizer.rewrite.analysis.weights_only import (
@@ -31,6 +32,7 @@ class Workspace:
 
     `sites` are the rewrites made so far, in order. `close_calls` are those, made or not, that the
     cost model could have decided either way. `reduced_precision` is what lossy passes gave up.
+    `relied_on` are the input nodes whose assumed shapes some rewrite may need.
     """
 
     def __init__(self, model: Model, options: RewriteOptions, decisions: Decisions) -> None:
@@ -40,6 +42,7 @@ class Workspace:
         self.declined: list[Declined] = []
         self.sites: dict[Site, None] = {}
         self.close_calls: dict[Site, None] = {}
+        self.relied_on: set[str] = set()
         self.reduced_precision = dict.fromkeys(reduced_precision_of(model.source.meta_graph))
         self.selection = Selection.resolve(model, options)
         self.resources = classify_resources(model)
@@ -84,15 +87,32 @@ class Workspace:
 
     def forget_shapes(self) -> None:
         """For a pass that gives an existing tensor's name to another value."""
-        self._forget("shapes", "requests")
+        self._forget("shapes", "declared_shapes", "requests")
+
+    def rely_on_inputs_of(self, nodes: Iterable[Node]) -> None:
+        if inputs := {tensor.node for tensor in self.assumed} - self.relied_on:
+            names = (node.name for node in nodes)
+            self.relied_on |= inputs & self.graph.ancestors(names, self.fixed)
 
     def _forget(self, *names: str) -> None:
         for name in names:
             self.__dict__.pop(name, None)
 
     @cached_property
-    def shapes(self) -> Shapes:
+    def declared_shapes(self) -> Shapes:
+        """With the signature's sizes, which a request need not have. For prices, never proofs."""
         return Shapes(self.graph, self.model.versions)
+
+    @cached_property
+    def assumed(self) -> dict[Tensor, Assumed]:
+        model = self.model
+        return assumed_shapes(self.declared_shapes, model.versions, model.inputs, self.is_fixed)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Those that hold in every request that the finalized model accepts."""
+        inputs = {tensor: each.shape for tensor, each in self.assumed.items()}
+        return Shapes(self.graph, self.model.versions, inputs=inputs)
 
     @cached_property
     def steps(self) -> dict[str, str]:
@@ -101,13 +121,13 @@ class Workspace:
     @cached_property
     def requests(self) -> list[cost.Request]:
         """The requests that rewrites are priced for, the smallest first."""
-        return cost.requests_to_price(self.shapes, self.options.request_shapes)
+        return cost.requests_to_price(self.declared_shapes, self.options.request_shapes)
 
     @cached_property
     def request_work(self) -> list[cost.Work]:
         """The live work of each of `requests` as the pass began, in the costliest signature."""
         signatures = [
-            [self.graph[name] for name in self.graph.ancestors(outputs, self.fixed) - self.fixed]
+            choices.usually_run(self.graph, outputs, self.fixed)
             for outputs in self.model.outputs.values()
         ]
         return [
@@ -135,6 +155,7 @@ class Workspace:
         return not (
             self.is_fixed(node.tensor)
             or node.name in self.graph.anchors
+            or node.role == choices.ROLE
             or node.origin in self.selection.forbidden
             or ops.is_compiled(node.proto, self.graph.functions)
         )

@@ -14,7 +14,7 @@ from finalizer.rewrite.passes.hoist import modules
 from finalizer.rewrite.passes.lower import keep_nan
 from finalizer.rewrite.passes.order import PASSES
 
-from .judging import difference
+from .judging import difference, is_garbage
 from .programs import Program
 from .requests import nudged, requests_for
 from .runner import Runner
@@ -90,6 +90,10 @@ class Fuzzer(contextlib.ExitStack):
                 may_be_nan = request.kind == "non-finite" and matrix_chains.PASS in fired
                 is_delicate = canvas.has_steps or request.kind == "constant"
                 if not (text := difference(request, own[index], actual)):
+                    continue
+                if is_garbage(
+                    request, own[index], of_source(self._runners[1], True)[index], actual
+                ):
                     continue
                 if all(
                     difference(

@@ -21,9 +21,8 @@ def difference(
 
     With `clean`, its answer to finite values, NaN may stand in the rows where that differs.
     """
-    if is_crash(expected) or is_crash(actual):
-        is_shared = is_crash(expected) and is_crash(actual)
-        return None if is_shared else f"{_short(actual)}, not {_short(expected)}"
+    if is_crash(actual) and not is_crash(expected):
+        return "the process ended"
     if isinstance(actual, Refusal):
         names_it = request.outside and request.outside in actual.message
         is_allowed = names_it and actual.code == "InvalidArgumentError"
@@ -47,9 +46,14 @@ def difference(
     return None
 
 
+def is_garbage(request: Request, expected: Answer, without_onednn: Answer, actual: Answer) -> bool:
+    """For an image smaller than its window, oneDNN answers with memory that nothing wrote."""
+    has_small_image = any(x.ndim == 4 and min(x.shape[1:3]) < 8 for x in request.arrays.values())
+    if not (has_small_image and isinstance(expected, dict) and isinstance(actual, dict)):
+        return False
+    has_same_shapes = all(actual[key].shape == each.shape for key, each in expected.items())
+    return has_same_shapes and bool(difference(request, without_onednn, expected))
+
+
 def _peak(values: np.ndarray) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
-
-
-def _short(answer: Answer) -> str:
-    return answer.code if isinstance(answer, Refusal) else "an answer"

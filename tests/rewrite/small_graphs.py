@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.graph.ir import Graph, Node
+from finalizer.rewrite import choices
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.load import load_model
 from finalizer.rewrite.options import RewriteOptions
@@ -60,8 +61,18 @@ class SmallGraph:
 
     @property
     def live_ops(self):
-        """What a request runs, in order."""
-        return [node.op for node in self.workspace.live_nodes(enclosed=True)]
+        """What a usual request runs for its answer, in order: no choice's test or general way."""
+        graph, needed = self.workspace.graph, set(self.workspace.graph.anchors)
+        for node in reversed(graph.order()):
+            if node.name in needed:
+                is_choice = node.role == choices.ROLE
+                needed.update([node.inputs[1].node] if is_choice else node.sources())
+        nodes = self.workspace.live_nodes(enclosed=True)
+        return [each.op for each in nodes if each.name in needed and each.role != choices.OPAQUE]
+
+    @property
+    def choices(self):
+        return sum(node.role == choices.ROLE for node in self.workspace.graph.nodes.values())
 
     @property
     def rules(self):
@@ -91,8 +102,9 @@ class SmallGraph:
                 self._run(graph_def, fed)
 
     def _graph_defs(self):
-        source = self.source.graph_def
-        return source, self.workspace.graph.to_graph_def(source.versions)
+        source, graph = self.source.graph_def, self.workspace.graph.clone()
+        choices.lower(graph)
+        return source, graph.to_graph_def(source.versions)
 
     def _run(self, graph_def, fed):
         with tf.Graph().as_default(), v1.Session() as session:

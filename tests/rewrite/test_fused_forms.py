@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.rewrite.passes.canonical import idle_ops, reshapes
-from finalizer.rewrite.passes.lower import activations, attention_masks, layer_norms
+from finalizer.rewrite.passes.lower import activations, layer_norms
 from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import weights
 
@@ -130,38 +130,6 @@ def test_reshapes_that_decide_something_stay(build):
     assert SmallGraph(build, x=[None, 4]).after(reshapes.PASS).changed == [False]
 
 
-def scores(x):
-    return tf.matmul(x, x, transpose_b=True)
-
-
-def mask_of(x):
-    return tf.where(x[:, :1, None, :, 0] > 1, -1e4, 0.0)
-
-
-@pytest.mark.parametrize(
-    "logits",
-    [lambda x: scores(x) / 2.5 + mask_of(x) + 1e-9, lambda x: mask_of(x) + 0.4 * scores(x)],
-)
-def test_attention_takes_its_scale_and_mask_in_the_fused_order(logits):
-    graph = SmallGraph(lambda x: tf.nn.softmax(logits(x)), x=[None, 2, None, 4])
-    assert graph.after(attention_masks.PASS).rules == ["attention mask"]
-    for rows in (3, 0):
-        graph.assert_same(x=weights(rows, 2, 5, 4))
-
-
-@pytest.mark.parametrize(
-    "logits",
-    [
-        lambda x: scores(x) / 2.5 + scores(-x),
-        lambda x: scores(x) / weight(2, 1, 1) + mask_of(x),
-        lambda x: scores(x) / 2.5 + mask_of(x) + tf.random.uniform([]),
-    ],
-)
-def test_other_attention_stays(logits):
-    graph = SmallGraph(lambda x: tf.nn.softmax(logits(x)), x=[None, 2, None, 4])
-    assert graph.after(attention_masks.PASS).changed == [False]
-
-
 def moments_norm(x, gamma, beta, epsilon=1e-12, axis=-1):
     mean, variance = tf.nn.moments(x, [axis], keepdims=True)
     return tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
@@ -180,18 +148,45 @@ def keras_norm(x, gamma, beta):
     return layer.call(x)
 
 
-@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("norm", [moments_norm, textbook_norm, keras_norm])
-def test_a_layer_norm_keeps_its_epsilon(rewritten, monkeypatch, norm, is_large):
+def test_a_layer_norm_keeps_its_epsilon(rewritten, norm):
     """The rows vary so little that an epsilon of 0.001 would change them many times over."""
-    if is_large:
-        monkeypatch.setattr(layer_norms, "_ELEMENTS_WORTH_FUSING", 0)
     variables, x = {"gamma": weights(8), "beta": weights(8, seed=1)}, weights(2, 3, 8) / 300
     outcome = rewritten(variables, lambda m, x: norm(x, m.gamma, m.beta), {"x": x})
     assert outcome.rules == ["layer norm"]
     outcome.assert_same({"x": x[:0]})
     x[0, 0, 0] = np.nan
     assert np.isnan(outcome.assert_same({"x": x})["y"]).sum() == 8
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_gamma_and_beta_are_folded_into_the_layers_after_a_norm(turned):
+    def build(x):
+        y = moments_norm(x, weight(4), weight(4, seed=1), 1e-3)
+        layers = (tf.matmul(y, weight(4, 4, seed=i), transpose_b=turned) for i in (2, 3))
+        return {key: each + weight(4, seed=4) for key, each in zip("qk", layers, strict=True)}
+
+    graph = SmallGraph(build, x=[None, None, 4]).after(layer_norms.PASS)
+    assert (graph.live_ops.count("Mul"), graph.live_ops.count("BiasAdd")) == (1, 0)
+    graph.assert_same(x=weights(2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, w: y @ w,
+        lambda y, w: y @ w + weight(4) + y,
+        lambda y, w: tf.tanh(y @ w + weight(4)) @ w,
+    ],
+    ids=["no bias", "another reader", "a shared kernel"],
+)
+def test_gamma_and_beta_stay_where_folding_would_cost(after):
+    def build(x):
+        return after(moments_norm(x, weight(4), weight(4, seed=1), 1e-3), weight(4, 4))
+
+    graph = SmallGraph(build, x=[None, 4]).after(layer_norms.PASS)
+    assert graph.live_ops.count("Mul") == 2
+    graph.assert_same(x=weights(3, 4))
 
 
 def with_its_mean(x):

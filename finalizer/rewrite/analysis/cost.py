@@ -11,11 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from finalizer.graph import dimensions, ops
-from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shape_values import slice_indices
 from finalizer.graph.shapes import Shape, Shapes, item_bytes
-from finalizer.rewrite.analysis.modules import summaries_in
+from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by, summaries_in
 from finalizer.rewrite.analysis.weights_only import is_stored
+from finalizer.runtime import effects
 
 _FLOPS_PER_SECOND = 6e10
 _BYTES_PER_SECOND = 2e10
@@ -118,13 +119,25 @@ def requests_to_price(shapes: Shapes, given: Sequence[Mapping[str, Shape]]) -> l
     ]
 
 
+def is_priced(graph: Graph, node: Node) -> bool:
+    """False for a loop, a branch, a call or a custom op, whose work its shapes do not show."""
+    if runs := modules_run_by(graph, node):
+        others = (each for body in graph.functions_used([node]) for each in body.node_def)
+        is_plain = node.op not in ops.LOOPS and all(each.op in AROUND_A_MODULE for each in others)
+        return is_plain and len(summaries_in(graph, node)) == len(runs)
+    hides_work = ops.functions_called(node.proto, graph.functions) or node.op == "NextIteration"
+    return ops.is_stock(node.op) and not hides_work and node.op not in effects.PYTHON_OPS
+
+
 def _work_of(node: Node, request: Request) -> Work:
     if is_stored(node) or node.op in ops.PLACEHOLDERS or node.op == "NoOp":
         return Work()
     if modules := summaries_in(request.shapes.graph, node):
         rows = (Work(*(request.batch * count for count in each.per_row)) for each in modules)
         return sum((*rows, *(Work(*each.once) for each in modules)), Work(ops=1))
-    if node.op in ops.VIEWS | ops.SHAPE_READERS or not request.shapes.graph.dtypes(node):
+    if node.op in ops.VIEWS | ops.SHAPE_READERS | {
+        "EnsureShape"
+    } or not request.shapes.graph.dtypes(node):
         return Work(ops=1)
     if "Gather" in node.op or node.op in ("Slice", "StridedSlice"):
         return Work(1, 0, request.bytes(node.tensor))

@@ -14,6 +14,7 @@ from finalizer.rewrite.workspace import Workspace
 _ACTIVATIONS = frozenset(
     {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Softplus", "Softsign"}
 )
+_ACTIVATION_PARTS = frozenset({"Relu", "Relu6", "Mul", "AddV2", "Erf", "Pow", "Tanh"})
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,40 @@ class Layer:
             nodes.append(user)
         kind = (node.inputs[0], *others, *map(_spelling, nodes))
         return cls(tuple(nodes), kernel_axis, axis, kernel[kernel_axis], kind)
+
+
+def bias_after(workspace: Workspace, product: Product) -> tuple[Node, Tensor | None]:
+    """The node that adds a bias to the product, and that bias. Otherwise, the product's node."""
+    user, *others = workspace.graph.users(product.node.name)
+    is_sum = user.op in ops.ADDS or (user.op == "BiasAdd" and user.attr("data_format") == "NHWC")
+    if is_sum and not others and workspace.is_replaceable(user):
+        term, bias = user.inputs
+        if term == product.node.tensor and workspace.shapes.dims(bias) == (product.columns,):
+            return user, bias
+    return product.node, None
+
+
+def bias_and_activation_after(workspace: Workspace, linear: Node) -> list[Node]:
+    """What the runtime may fuse with the op, in order: a BiasAdd, and an activation's nodes."""
+    graph = workspace.graph
+    bias, *others = graph.users(linear.name)
+    if bias.op != "BiasAdd" or others or not workspace.is_fixed(bias.inputs[1]):
+        return []
+    nodes = [bias] * workspace.is_replaceable(bias)
+
+    def is_ready(user: Node) -> bool:
+        values = [graph.constant_value(each) for each in user.inputs if graph[each] not in nodes]
+        is_known = all(value is not None and not value.ndim for value in values)
+        return is_known and user.op in _ACTIVATION_PARTS and workspace.is_replaceable(user)
+
+    def readers(among: list[Node]) -> list[Node]:
+        return [user for node in among for user in graph.users(node.name) if user not in nodes]
+
+    while ready := next(filter(is_ready, readers(nodes)), None):
+        nodes.append(ready)
+        if not readers(nodes[:-1]):
+            return nodes
+    return nodes[:1]
 
 
 def _unit_axes(workspace: Workspace, node: Node) -> tuple[int, int] | None:

@@ -10,7 +10,9 @@ from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Graph, Node
 from finalizer.rewrite.stablehlo import process
 from finalizer.rewrite.stablehlo.jobs import Call, ModuleError, Summary
+from finalizer.runtime.meta_graph import CALL_OPS
 
+AROUND_A_MODULE = ops.VIEWS | {ops.MODULE, *CALL_OPS, "ReadVariableOp", "NoOp", "Const"}
 # By the module's digest, since each takes a process to make. A text is the reason for having none.
 _summaries: dict[bytes, Summary | str] = {}
 

@@ -10,13 +10,16 @@ import tensorflow as tf
 
 from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Graph, Node
+from finalizer.graph.patterns import constant, either, match, op, tensor_where
 from finalizer.runtime.session import Array
 
+_ORDERINGS = frozenset({"Greater", "GreaterEqual", "Less", "LessEqual"})
 # One unit in the last place of a float input can move their result by a whole step.
 _STEPS = frozenset(
     {"Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod"}
     | {"Equal", "NotEqual", "Unique", "UniqueV2", "UniqueWithCounts", "AsString", "Bitcast"}
     | {"Bucketize", "BoostedTreesBucketize", "LowerBound", "UpperBound", "HistogramFixedWidth"}
+    | {*_ORDERINGS, "ApproximateEqual", "Sign", "Where"}
 )
 _STEP_WORDS = ("FakeQuant", "Quantize")
 _IGNORE_VALUES = ops.SHAPE_READERS | {"ZerosLike", "OnesLike", "IsNan", "IsFinite", "IsInf"}
@@ -55,7 +58,7 @@ def _float_sources(graph: Graph, node: Node) -> list[str]:
 
 def _step_in(graph: Graph, node: Node) -> str | None:
     """A call counts as a step if its function holds one."""
-    if _is_step(node.proto):
+    if _is_step(node.proto) and not _only_bends(graph, node):
         kind = "a cast to integer" if node.op == "Cast" else node.op
         return f"{kind} at {node.label}"
     for function in (
@@ -64,6 +67,18 @@ def _step_in(graph: Graph, node: Node) -> str | None:
         for proto in filter(_is_step, function.node_def):
             return f"{proto.op} in {node.label}"
     return None
+
+
+def _only_bends(graph: Graph, node: Node) -> bool:
+    """Whether it compares with zero to choose between two ways that meet there, as an ELU does."""
+    found = match(graph, op(_ORDERINGS, "x", constant(0)), node.tensor)
+    if not found:
+        return False
+    x = tensor_where(lambda each: each == found["x"])
+    curve = either(x, op({"Relu", "Elu", "Expm1", "Neg"}, x))
+    way = either(constant(0), curve, op("Mul", curve, tensor_where(bool)))
+    choice = op({"Select", "SelectV2"}, "test", way, way)
+    return all(match(graph, choice, user.tensor) for user in graph.users(node.name))
 
 
 def _is_step(proto: Any) -> bool:

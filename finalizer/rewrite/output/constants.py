@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Site
-from finalizer.rewrite.tags import FUSED_NORM, NARROW_PRODUCT
+from finalizer.rewrite.tags import NARROW_PRODUCT
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
@@ -57,9 +58,7 @@ def large_constants(workspace: Workspace) -> set[Tensor]:
         for kernel, rows in _rows_by_kernel(workspace, fused).items()
         if _FEWEST_DENSE_ROWS <= rows <= _MOST_ROWS and size(kernel) >= _SMALLEST_DENSE_BYTES
     ]
-    chosen.update(dense if sum(map(size, dense)) <= room else ())
-    norms = (node for node in graph.nodes.values() if node.role == FUSED_NORM)
-    return chosen.union(*(filter(workspace.is_fixed, node.inputs) for node in norms))
+    return chosen.union(dense if sum(map(size, dense)) <= room else ())
 
 
 def _rows_by_kernel(workspace: Workspace, layers: Iterable[Node]) -> dict[Tensor, int]:
@@ -104,14 +103,15 @@ def _is_safe_use(workspace: Workspace, user: Node, position: int, value: Array) 
     graph = workspace.graph
     if _is_foldable(workspace, user) or not np.isfinite(value).all():
         return False
-    if user.op in _WITHOUT_ARITHMETIC or user.role == FUSED_NORM:
+    if user.op in _WITHOUT_ARITHMETIC:
         return True
     after = {each.op for each in _users_behind_copies(graph, user)}
     if user.op in _KERNEL_READERS:
         # A scale after a convolution would be folded into a constant kernel.
         return position == 1 and bool(value.any()) and not after & {"Mul", "RealDiv"}
-    before = graph[user.inputs[0]].op
-    return user.op == "BiasAdd" and before in _KERNEL_READERS and not after & _SUMS
+    before = graph[user.inputs[0]]
+    is_after_a_kernel = before.op in _KERNEL_READERS or before.role == choices.OPAQUE
+    return user.op == "BiasAdd" and is_after_a_kernel and not after & _SUMS
 
 
 def _users_behind_copies(graph: Graph, node: Node) -> list[Node]:

@@ -115,7 +115,7 @@ class Editor:
         objection = change.why_kept() if is_preferred else change.why_not_worth_it(least_share)
         if self.accepts(node, objection):
             return self._apply(node, change, detail, bypassed)
-        self.graph.remove(change.added)
+        self.graph.remove(change.built)
         return None
 
     def is_preferred(self, node: Node, is_close_call: bool) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from finalizer.base.units import size_text
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.rewrite.workspace import Workspace
@@ -19,7 +20,8 @@ _CLOSE_SHARE = 0.1  # What the memory of a close call may be worth, as a share o
 class Change:
     """The new nodes are in the graph already, and nothing reads them yet.
 
-    `existing` names the nodes that were there before the pass.
+    `existing` names the nodes that were there before the pass. `added` and `removed` are what a
+    usual request gains and loses, so the general way of a new choice counts as gone.
     """
 
     def __init__(
@@ -34,9 +36,18 @@ class Change:
             for node in dict.fromkeys(graph[old] for old in results)
             if all(each in results or not graph.uses(each) for each in graph.outputs(node))
         ]
-        freed = graph.freed_by(replaced, keep={new.node for new in results.values()})
-        self.added = [node for node in self.unattached if not workspace.is_fixed(node.tensor)]
-        self.removed = [node for node in freed if not workspace.is_fixed(node.tensor)]
+        keep = {new.node for new in results.values()}
+        ends = [end for node in self.unattached if (end := choices.general_end(graph, node))]
+        freed, skipped = (graph.freed_by([*replaced, *each], keep) for each in ([], ends))
+        new = dict.fromkeys(self._live(self.unattached))
+        rare = dict.fromkeys(self._live(skipped)).keys() - set(freed)
+        self.built = list(new)
+        self.added = [node for node in new if node not in rare]
+        self.removed = [node for node in self._live(skipped) if node not in new]
+        self._run_after = [*new, *(node for node in self.removed if node in rare)]
+
+    def _live(self, nodes: list[Node]) -> list[Node]:
+        return [node for node in nodes if not self._workspace.is_fixed(node.tensor)]
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -50,7 +61,7 @@ class Change:
 
     @cached_property
     def _read_after(self) -> list[Tensor]:
-        read = [*self.results.values(), *(each for node in self.added for each in node.inputs)]
+        read = [*self.results.values(), *(each for n in self._run_after for each in n.inputs)]
         return list(filter(self._workspace.is_fixed, dict.fromkeys(read)))
 
     @cached_property
@@ -112,6 +123,7 @@ class Change:
         """The results wait for all that the removed and the `bypassed` nodes waited for."""
         workspace, graph = self._workspace, self._workspace.graph
         olds = list(dict.fromkeys(graph[old] for old in self.results))
+        workspace.rely_on_inputs_of(olds)
         gone = dict.fromkeys([*olds, *self.removed, *bypassed])
         names = {node.name for node in gone}
         waits = [name for node in gone for name in node.controls if name not in names]
@@ -124,6 +136,7 @@ class Change:
                 results[old], controls[old.node] = copy.tensor, copy.name
             if not graph.users(results[old]) and results[old].node not in self._existing:
                 workspace.shapes.adopt(old, results[old])
+                workspace.declared_shapes.adopt(old, results[old])
         graph.replace_uses(results, controls)
         unused = [node for node in olds if not graph.users(node.name)]
         # Fixed nodes stay until the pass ends, since it may hold them for a later rewrite.

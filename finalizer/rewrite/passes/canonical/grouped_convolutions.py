@@ -17,6 +17,8 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.functions import Body, is_plain
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.shapes import Shape
+from finalizer.rewrite import choices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.runtime.meta_graph import CALL_OPS
@@ -50,7 +52,7 @@ def _run(editor: Editor) -> None:
             else:
                 editor.replace(call, results, "it runs on plain ops, with no XLA")
     if editor.changed:
-        workspace.forget_shapes()  # A call hides that its result has the batch size of its input.
+        workspace.forget_shapes()  # A call hides the shape of its result.
 
 
 def _wraps_a_convolution(editor: Editor, node: Node) -> bool:
@@ -91,7 +93,7 @@ def _convolution(editor: Editor, build: Builder, node: Node, x: Tensor, kernel: 
         name: [node.attr(name)[axis] for axis in axes] for name in ("strides", "dilations")
     }
     attrs["padding"] = node.attr("padding")
-    shapes, dtype = editor.workspace.shapes, editor.graph.dtype(x)
+    shapes, dtype = editor.workspace.declared_shapes, editor.graph.dtype(x)
     shape, given = shapes.full(kernel), shapes.partial(x)
     if shape is None or not given or not (channels := given[axes[-1]]):
         raise _Unsupported("the number of channels is not known")
@@ -99,13 +101,14 @@ def _convolution(editor: Editor, build: Builder, node: Node, x: Tensor, kernel: 
         raise _Unsupported(f"{dtype.name} would round too differently")
     if node.op == "Conv3D" and max(attrs["dilations"]) > 1:
         raise _Unsupported("only XLA runs a dilated Conv3D on every CPU")
+    is_one_row = editor.graph[x].op == "ExpandDims"  # As TensorFlow spells a Conv1D.
     if not is_last:
         x = build.op("Transpose", [x, build.integers(axes)], "channels_last")
     if attrs["padding"] == "EXPLICIT":  # As an attribute, it crashes oneDNN's depthwise op.
         amounts = [node.attr("explicit_paddings")[2 * axis : 2 * axis + 2] for axis in axes]
         x = build.op("Pad", [x, build.constant(amounts, tf.int32)], "padded")
         attrs["padding"] = "VALID"
-    if given[axes[1]] == shape[0] == 1 and node.attr("padding") != "EXPLICIT":
+    if is_one_row and given[axes[1]] == shape[0] == 1 and node.attr("padding") != "EXPLICIT":
         attrs["strides"][1] = attrs["strides"][2]  # Any stride will do over a single row.
     groups = channels // shape[-2]
     is_even = attrs["strides"][1] == attrs["strides"][2] and max(attrs["dilations"]) == 1
@@ -118,10 +121,27 @@ def _convolution(editor: Editor, build: Builder, node: Node, x: Tensor, kernel: 
         pairs = zip(_split(build, x, groups), _split(build, kernel, groups), strict=True)
         parts = [build.op(node.op, pair, "group", **attrs) for pair in pairs]
         result = build.concat(parts, -1, "groups")
+    if attrs["padding"] != "SAME" or max(attrs["strides"]) > 1 or shape[-1] != channels:
+        # oneDNN gives an empty result the shape of its input, and XLA does not.
+        sizes, zero = _sizes(build, x, shape, attrs), build.integers(0)
+        test = build.op("Greater", [build.op("Min", [sizes, zero], "sizes"), zero], "has_pixels")
+        empty = build.op("Fill", [sizes, build.constant(0, dtype)], "empty")
+        result = choices.choose(editor.graph, build, test, result, empty)
     if is_last:
         return result
     axes = [0, rank - 1, *range(1, rank - 1)]
     return build.op("Transpose", [result, build.integers(axes)], "channels_first")
+
+
+def _sizes(build: Builder, x: Tensor, kernel: Shape, attrs: dict[str, Any]) -> Tensor:
+    """Those of the result."""
+    windows = kernel[:-2] if attrs["padding"] == "VALID" else [1] * len(kernel[:-2])
+    rest = zip(windows, attrs["dilations"][1:], attrs["strides"][1:], strict=False)
+    offsets = [stride - 1 - (window - 1) * dilation for window, dilation, stride in rest]
+    sizes = build.index(build.op("Shape", [x], "sizes"), [slice(len(kernel) - 1)], "sizes")
+    sizes = build.op("AddV2", [sizes, build.integers([0, *offsets])], "sizes")
+    sizes = build.op("FloorDiv", [sizes, build.integers(attrs["strides"][:-1])], "sizes")
+    return build.concat([sizes, build.integers([kernel[-1]])], 0, "sizes")
 
 
 def _split(build: Builder, tensor: Tensor, count: int) -> list[Tensor]:

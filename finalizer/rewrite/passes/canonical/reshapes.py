@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import match, op
 from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
@@ -72,5 +73,15 @@ def _slice(editor: Editor, node: Node, inner: Node) -> Tensor | None:
     return inner.inputs[0] if is_two_parts and index == slice(0, -1, 1) else None
 
 
+def _relu(editor: Editor, node: Node, inner: Node) -> Tensor | None:
+    """Beside its layer, where the runtime may put it anyway, and where later passes expect it."""
+    layer = op("BiasAdd", ..., name="layer", sole_use=True)
+    if not (found := match(editor.graph, op("Reshape", layer, ..., sole_use=True), inner.tensor)):
+        return None
+    build = editor.build(node)
+    return build.copy(inner, [build.copy(node, [found["layer"]]), inner.inputs[1]])
+
+
 _RULES = {"Reshape": _reshape, "Shape": _shape, "StridedSlice": _slice}
+_RULES |= dict.fromkeys(("Relu", "Relu6"), _relu)
 PASS = Pass("reshapes", Numerics.EXACT, at_each(_RULES, _rewrite))

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -45,6 +45,7 @@ class _Lookup:
     count: int
     width: int
     ids: Tensor
+    tags: frozenset[Hashable]
 
 
 def _as_lookup(workspace: Workspace, result: Tensor) -> _Lookup | None:
@@ -63,7 +64,7 @@ def _as_lookup(workspace: Workspace, result: Tensor) -> _Lookup | None:
     if graph.dtype(ids) not in (tf.int32, tf.int64):
         return None
     columns = [each for each in behind_views(workspace, ids) if is_column(workspace, each)]
-    return _Lookup(result, table, shape[0], shape[1], columns[-1])
+    return _Lookup(result, table, shape[0], shape[1], columns[-1], gather.tags)
 
 
 def _gather_all(
@@ -86,7 +87,9 @@ def _gather_all(
             fits = build.op("LogicalAnd", [is_id, build.op("Less", [ids, limits])], "in_range")
             picks = build.op("SelectV2", [fits, picks, build.constant(-1, dtype)], "ids")
     table = build.concat(list(counts), 0, "table")
-    return build.op("GatherV2", [table, picks, build.integers(0)], "ids_of_all_features")
+    rows = build.op("GatherV2", [table, picks, build.integers(0)], "ids_of_all_features")
+    graph[rows].tags = frozenset().union(*(each.tags for each in lookups))
+    return rows
 
 
 def _join_concatenated(editor: Editor, node: Node) -> None:

@@ -20,7 +20,7 @@ from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.rowwise import why_not_row_wise
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
-from finalizer.rewrite.tags import RequiredBy
+from finalizer.rewrite.tags import MOVED_GATHER, RequiredBy
 from finalizer.rewrite.workspace import Workspace
 
 
@@ -150,6 +150,7 @@ def _tabulate(editor: Editor, region: _Region) -> None:
             graph[table].role = "table"
             result = build.copy(first, [table, *first.inputs[1:]], Tparams=graph.dtype(table))
             graph.connect(graph[result], controls=sorted(waits[node.tensor]))
+            graph[result].tags |= {MOVED_GATHER}
             results[node.tensor] = result
     detail = f"{len(region.work)} ops after the look-up run once for all {region.count} ids"
     editor.replace(first, results, detail)

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, capture, constant, either, match, op
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis import cost
+from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
@@ -39,7 +41,19 @@ def _rewrite(editor: Editor, node: Node) -> None:
         outer = product.with_operands(build, inner, second, transposed=second_transposed)
         editor.require_no_exact_cancellation(node, first, [0 if first_transposed else 1])
         detail = f"a {product.rows}x{product.columns} product stays as two factors of rank {rank}"
-        editor.replace(node, outer, detail)
+        editor.replace(node, _unless_infinite(editor, product, found, outer), detail)
+
+
+def _unless_infinite(editor: Editor, product: Product, found: Match, quick: Tensor) -> Tensor:
+    """The factors would make NaN of an infinity, so such a request multiplies them first."""
+    graph, build, finite = editor.graph, editor.build(product.node), Finiteness(editor.workspace)
+    if not (doubts := finite.doubts(product.x)):
+        return quick
+    first = found["first"]
+    live = {first: choices.opaque(graph, first, editor.workspace.shapes.full(first))}
+    kernel = choices.copies(graph, reversed(found.nodes), live)[product.kernel]
+    general = build.copy(product.node, [product.x, kernel])
+    return choices.choose(graph, build, finite.test(build, doubts), quick, general)
 
 
 def _factors(workspace: Workspace, product: Product, found: Match) -> list[tuple[Tensor, bool]]:

@@ -12,11 +12,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from finalizer.graph import ops
+from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis import cost
+from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.tags import MAKES_NAN
 
 _STEPS = ops.ADDS | {"Sub", "BiasAdd", "Mul", "RealDiv"}
 _MAX_STEPS = 64  # Keeps the search linear in the size of the graph.
@@ -45,6 +48,7 @@ def _run(editor: Editor) -> None:
 class _Merger:
     def __init__(self, editor: Editor) -> None:
         self._editor, self._workspace, self._graph = editor, editor.workspace, editor.graph
+        self._finite = Finiteness(editor.workspace)
         # For each tensor, its form from the latest product on, and then its longer forms.
         self._forms: dict[Tensor, list[_Form]] = {}
 
@@ -159,7 +163,7 @@ class _Merger:
 
     def _merge(self, node: Node, form: _Form, forms: list[_Form]) -> tuple[Tensor, list[_Form]]:
         editor, first, build = self._editor, form.first, self._editor.build(node)
-        made = [first.with_operands(build, first.x, form.kernel)]
+        made = [first.with_operands(build, self._without_infinity(build, first.x), form.kernel)]
         if form.bias:
             add = "AddV2" if first.node.op == "Einsum" else "BiasAdd"  # It may give a mere vector.
             made.append(build.op(add, [made[0], form.bias]))
@@ -182,6 +186,14 @@ class _Merger:
             if set(other.nodes) > set(form.nodes)
         ]
         return made[-1], [replace(form, work=work, nodes=nodes, products=(product,)), *longer]
+
+    def _without_infinity(self, build: Builder, x: Tensor) -> Tensor:
+        """NaN in its place. The factors make NaN of most infinities, and one matmul would not."""
+        if not self._finite.doubts(x):
+            return x
+        result = build.op("AddV2", [x, build.op("Sub", [x, x], "zero_or_nan")], "finite_or_nan")
+        self._graph[result].role = MAKES_NAN
+        return result
 
 
 PASS = Pass("matrix chain", Numerics.ROUNDING, _run, needs_finite=True)

@@ -21,6 +21,7 @@ from finalizer.graph.patterns import either, match, op
 from finalizer.rewrite.analysis.polynomials import Polynomial
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.tags import FUSED_GELU
 
 _FUSED_DTYPE = tf.float32
 _ROOT_HALF, _TANH_SCALE, _TANH_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
@@ -105,6 +106,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
     if editor.accepts(node, f"{other.label} reads a value inside it" if other else None):
         layer = found.node("layer")
         result = kind.spell(editor.build(replace(layer, origin=("", layer.name))), layer.tensor)
+        graph[result].role = FUSED_GELU if kind.name == "GELU" else ""
         if "sizes" in found:
             result = editor.build(node).copy(graph[x], [result, found["sizes"]])
         editor.replace(node, result, f"{kind.name} is written so that it fuses with its layer")

@@ -1,40 +1,87 @@
-"""Keeps a NaN alive through a dense layer's ReLU, where a rewrite would let oneDNN drop it.
+"""Keeps NaN and infinity as the source has them, where a rewrite changes what oneDNN fuses.
 
-    relu(x @ W + b)  =  maximum(x @ W + b, 0)
+    relu(conv(x) + b)  =  fused if x is finite, and otherwise op by op
 
-oneDNN fuses the left form, and its ReLU turns NaN into 0. The right form is not fused, and costs
-less than the ops that were folded away. After a convolution the fusion is worth more, so there the
-check reports the change.
+A fused ReLU turns NaN into 0, and a fused GELU turns infinity into NaN. Where a fusion of the
+source's own is lost, no fusion may see such a value, so that the answer is that without oneDNN.
 """
 
 from __future__ import annotations
 
 from finalizer.graph import ops
-from finalizer.graph.ir import Node
-from finalizer.graph.patterns import either, match, op
+from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.patterns import Match, either, match, op
+from finalizer.rewrite import choices
+from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
 
-_PRODUCT = op(ops.MATRIX_PRODUCTS, ...)
-_FUSED = op({"Relu", "Relu6"}, either(op(ops.ADDS | {"BiasAdd"}, _PRODUCT, "bias"), _PRODUCT))
-_SOURCE_ROLE = "fused in the source"
+_RELUS = frozenset({"Relu", "Relu6"})
+_LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, "x", "kernel", name="linear", sole_use=True)
+_LAYER = op(ops.ADDS | {"BiasAdd"}, _LINEAR, "bias", sole_use=True)
+_RESIDUAL = either(
+    op(ops.ADDS | {"AddN"}, _LAYER, "y", sole_use=True), op("AddN", "y", _LAYER, sole_use=True)
+)
+_SURELY_FUSED = op(_RELUS, op("BiasAdd", _LINEAR, "bias", sole_use=True))
+_GELU = op("Mul", op("Mul", "half", op("BiasAdd", _LINEAR, "bias")), "gate")
+_MAY_BE_FUSED = op(_RELUS, either(_LAYER, _RESIDUAL, op(ops.BATCH_NORMS, ...)))
+_FUSED_IN_THE_SOURCE, _PERHAPS_FUSED = "fused in the source", "perhaps fused in the source"
 
 
 def _mark(editor: Editor, node: Node) -> None:
-    if match(editor.graph, _FUSED, node.tensor):
-        node.role = _SOURCE_ROLE
+    if match(editor.graph, _SURELY_FUSED, node.tensor):
+        node.role = _FUSED_IN_THE_SOURCE
+    elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
+        node.role = _PERHAPS_FUSED
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    if node.role == _SOURCE_ROLE or not match(editor.graph, _FUSED, node.tensor):
+def _fusion(graph: Graph, node: Node) -> Match | None:
+    if node.role == FUSED_GELU:
+        return match(graph, _GELU, node.tensor)
+    return match(graph, op(_RELUS, either(_LAYER, _RESIDUAL)), node.tensor)
+
+
+def _run(editor: Editor) -> None:
+    workspace, graph = editor.workspace, editor.graph
+    if not workspace.relied_on:  # No rule has changed what a request runs.
         return
-    build = editor.build(node)
-    result = build.op("Maximum", [node.inputs[0], build.number(0)], "floor")
-    if node.op == "Relu6":
-        result = build.op("Minimum", [result, build.number(6)], "ceiling")
-    editor.replace(node, result, None)
+    finite = Finiteness(workspace)
+    ends = [n for n in workspace.live_nodes() if n.op in _RELUS or n.role == FUSED_GELU]
+    doubted = [node for node in ends if finite.doubts(node.tensor)]
+    kept = {node for node in doubted if node.role == _FUSED_IN_THE_SOURCE}
+    if (
+        any(not match(graph, _SURELY_FUSED, node.tensor) for node in kept)
+        or any(node.role == _PERHAPS_FUSED for node in doubted)
+        or any(node.role == MAKES_NAN for node in graph.nodes.values())
+    ):
+        kept.clear()
+    # The last first, so that a replaced tensor is in no test that is still to be built.
+    for node in reversed(doubted):
+        if node not in kept and (found := _fusion(graph, node)):
+            inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
+            if tested := frozenset[Tensor]().union(*map(finite.doubts, inputs)):
+                _choose(editor, node, found.node("linear"), finite.test(editor.build(node), tested))
+
+
+def _choose(editor: Editor, node: Node, linear: Node, test: Tensor) -> None:
+    graph, build = editor.graph, editor.build(node)
+    pad = graph[linear.inputs[0]]  # oneDNN fuses that too, if no switch comes between.
+    is_padded = pad.op == "Pad" and graph.users(pad.name) == [linear]
+    nodes = [pad] * (is_padded and editor.workspace.is_replaceable(pad)) + [linear]
+    nodes += _between(graph, linear, node)
+    quick = choices.copies(graph, nodes)[node.tensor]
+    general = choices.copies(graph, nodes, apart=linear)[node.tensor]
+    editor.replace(node, choices.choose(graph, build, test, quick, general), None, nodes)
+
+
+def _between(graph: Graph, first: Node, last: Node) -> list[Node]:
+    """In order, for a `first` that only `last` needs."""
+    before = graph.freed_by([last])  # Each comes after all its users.
+    after = graph.descendants([first.name], within={node.name for node in before})
+    return [node for node in reversed(before) if node.name in after and node is not first]
 
 
 # The first notes, before any rewrite, which activations drop a NaN in the source already.
-MARK = Pass("keep NaN", Numerics.EXACT, at_each({"Relu", "Relu6"}, _mark))
-PASS = Pass("keep NaN", Numerics.EXACT, at_each({"Relu", "Relu6"}, _rewrite))
+MARK = Pass("keep NaN", Numerics.EXACT, at_each(_RELUS, _mark))
+PASS = Pass("keep NaN", Numerics.EXACT, _run)

@@ -1,29 +1,25 @@
-"""Writes a layer norm with the fewest passes over its input, or so that oneDNN fuses it rightly.
+"""Writes a layer norm with the fewest passes over its input.
 
-    norm(x, epsilon)  =  norm(x * sqrt(0.001 / epsilon), 0.001)
+    (normal * gamma + beta) @ W + b  =  normal @ (gamma W) + (beta @ W + b)
 
-oneDNN's fused op takes 0.001 for epsilon whatever the graph says, so the input is scaled until that
-is the right one. The op is slow to start, and small inputs keep to plain ops.
+It avoids the form that oneDNN fuses: that takes an epsilon of its own, gives noise for a constant
+row, and is made on a GPU too, where it has no kernel.
 """
 
 from __future__ import annotations
 
 import math
 
-import tensorflow as tf
-
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.layer_norm import LayerNorm
-from finalizer.rewrite.analysis.products import why_not_regrouped
+from finalizer.rewrite.analysis.layers import bias_after
+from finalizer.rewrite.analysis.products import Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
-from finalizer.rewrite.tags import FUSED_NORM
-
-_FUSED_EPSILON = 1e-3
-_SMALLEST_EPSILON = 9e-13  # Below it, the scaled input's squares could overflow.
-_ELEMENTS_WORTH_FUSING = 1 << 17
+from finalizer.rewrite.tags import STAYS_FINITE
+from finalizer.rewrite.workspace import Workspace
 
 
 def _rewrite(editor: Editor, node: Node) -> None:
@@ -34,53 +30,60 @@ def _rewrite(editor: Editor, node: Node) -> None:
     reason = other and f"{other.label} reads a value inside it"
     if not editor.accepts(node, reason or why_not_regrouped(dtype)):
         return
-    is_large = workspace.requests[0].elements(norm.x) >= _ELEMENTS_WORTH_FUSING
-    if is_large and dtype == tf.float32 and norm.epsilon >= _SMALLEST_EPSILON:
-        result = _fusable(editor, editor.build(node), norm)
-        editor.replace(node, result, "it is written so that it fuses, and keeps its epsilon")
+    build = editor.build(node)
+    gamma, beta = (build.reshape(norm.found[name], [norm.width]) for name in ("gamma", "beta"))
+    gamma = build.op("Mul", [gamma, build.number(math.sqrt(norm.width))], "gamma")
+    normal = _of_length_one(editor, build, norm)
+    if layers := _layers_after(workspace, node):
+        results = dict(_absorbing(editor, each, normal, gamma, beta) for each in layers)
+        detail = "it takes fewer passes, and its gamma and beta are folded into the next layer"
+        editor.replace(node, results, detail, [*norm.found.nodes, *(p.node for p in layers)])
     else:
-        editor.replace(node, _plain(editor, editor.build(node), norm), "it takes fewer passes")
+        result = build.op("BiasAdd", [build.op("Mul", [normal, gamma], "scaled"), beta], "norm")
+        editor.replace(node, result, "it takes fewer passes")
 
 
-def _weights(editor: Editor, build: Builder, norm: LayerNorm) -> list[Tensor]:
-    """Gamma and beta, as vectors."""
-    return [
-        each if editor.workspace.shapes.rank(each) == 1 else build.reshape(each, [norm.width])
-        for each in (norm.found["gamma"], norm.found["beta"])
-    ]
+def _of_length_one(editor: Editor, build: Builder, norm: LayerNorm) -> Tensor:
+    """The normalised rows over the root of their width. EuclideanNorm stores no squares."""
+    last = build.integers([-1])
+    mean = build.op("Mean", [norm.x, last], "mean", keep_dims=True)
+    centred = build.op("Sub", [norm.x, mean], "centred")
+    length = build.op("EuclideanNorm", [centred, last], "length", keep_dims=True)
+    terms = [build.op("Square", [length], "squares"), build.number(norm.epsilon * norm.width)]
+    inverse = build.op("Rsqrt", [build.op("AddV2", terms, "spread")], "inverse")
+    editor.graph[inverse].role = STAYS_FINITE if norm.epsilon else ""
+    return build.op("Mul", [centred, inverse], "normal")
 
 
-def _mean(build: Builder, x: Tensor, axis: int, part: str) -> Tensor:
-    return build.op("Mean", [x, build.integers([axis])], part, keep_dims=True)
+def _layers_after(workspace: Workspace, node: Node) -> list[Product]:
+    """Empty unless only dense layers read the norm, each with a bias and a kernel of its own."""
+    layers = []
+    for user in workspace.graph.users(node.name):
+        product = Product.match(workspace, user) if workspace.is_replaceable(user) else None
+        bias = product and bias_after(workspace, product)[1]
+        if not product or product.x != node.tensor or not bias or not workspace.is_fixed(bias):
+            return []
+        is_shared = any(each.origin != user.origin for each in workspace.live_users(product.kernel))
+        if is_shared or any(map(workspace.why_kept_as_is, (product.kernel, bias))):
+            return []
+        layers.append(product)
+    return layers
 
 
-def _inverse_spread(build: Builder, squares: Tensor, axis: int, epsilon: float) -> Tensor:
-    variance = _mean(build, squares, axis, "variance")
-    return build.op("Rsqrt", [build.op("AddV2", [variance, build.number(epsilon)])], "inverse")
+def _absorbing(
+    editor: Editor, product: Product, normal: Tensor, gamma: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The layer's result, and the same from the normalised rows."""
+    build, (last, bias) = editor.build(product.node), bias_after(editor.workspace, product)
+    assert bias
+    turned = product.is_transposed
+    scales = gamma if turned else build.reshape(gamma, [-1, 1])
+    kernel = build.op("Mul", [product.kernel, scales], "kernel")
+    shift = build.op("MatMul", [build.reshape(beta, [1, -1]), product.kernel], transpose_b=turned)
+    bias = build.op("AddV2", [bias, build.reshape(shift, [-1])], "bias")
+    return last.tensor, build.copy(last, [build.copy(product.node, [normal, kernel]), bias])
 
 
-def _plain(editor: Editor, build: Builder, norm: LayerNorm) -> Tensor:
-    centred = build.op("Sub", [norm.x, _mean(build, norm.x, -1, "mean")], "centred")
-    inverse = _inverse_spread(build, build.op("Square", [centred], "squares"), -1, norm.epsilon)
-    gamma, beta = _weights(editor, build, norm)
-    scaled = build.op("Mul", [build.op("Mul", [centred, inverse], "normal"), gamma], "scaled")
-    return build.op("BiasAdd", [scaled, beta], "norm")
-
-
-def _fusable(editor: Editor, build: Builder, norm: LayerNorm) -> Tensor:
-    """The very tree that the runtime looks for, on a matrix."""
-    x, scale = norm.x, math.sqrt(_FUSED_EPSILON / norm.epsilon)
-    if not math.isclose(scale, 1, rel_tol=1e-7):
-        x = build.op("Mul", [x, build.number(scale)], "input")
-    rows = build.reshape(x, [-1, norm.width], "rows")
-    mean = _mean(build, rows, 1, "mean")
-    squares = build.op("SquaredDifference", [rows, mean], "squares")
-    gamma, beta = _weights(editor, build, norm)
-    factor = build.op("Mul", [_inverse_spread(build, squares, 1, _FUSED_EPSILON), gamma], "factor")
-    shift = build.op("Sub", [beta, build.op("Mul", [mean, factor], "offset")], "shift")
-    editor.graph[factor].role = editor.graph[shift].role = FUSED_NORM
-    result = build.op("AddV2", [build.op("Mul", [rows, factor], "scaled"), shift], "norm")
-    return build.op("Reshape", [result, build.op("Shape", [x], "shape")], "result")
-
-
-PASS = Pass("layer norm", Numerics.ROUNDING, at_each(ops.ADDS | {"BiasAdd"}, _rewrite))
+PASS = Pass(
+    "layer norm", Numerics.ROUNDING, at_each(ops.ADDS | {"BiasAdd"}, _rewrite), needs_finite=True
+)

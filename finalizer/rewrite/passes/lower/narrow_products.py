@@ -13,6 +13,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite.analysis.layers import bias_and_activation_after
 from finalizer.rewrite.analysis.products import PRODUCTS, Product
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
@@ -21,7 +22,6 @@ from finalizer.rewrite.workspace import Workspace
 
 _SMALLEST_BYTES = 256 << 10  # Below this, the casts take what the product saves.
 _RELUS = frozenset({"Relu", "Relu6"})
-_GELU_PARTS = frozenset({"Mul", "AddV2", "Erf", "Pow", "Tanh"})
 
 
 def _rewrite(editor: Editor, node: Node) -> None:
@@ -42,10 +42,12 @@ def _rewrite(editor: Editor, node: Node) -> None:
     kind, flag = ("MatMul", "transpose_b") if node.op == "MatMul" else ("BatchMatMulV2", "adj_y")
     last, result = node, build.op(kind, operands, "product", **{flag: product.is_transposed})
     graph[result].role = NARROW_PRODUCT
-    if bias := _bias_after(workspace, node):
+    if after := bias_and_activation_after(workspace, node):
+        bias, *activation = after
         addend = build.cast(bias.inputs[1], tf.bfloat16, "bias")
         last, result = bias, build.copy(bias, [result, addend], T=tf.bfloat16)
-        if activation := _activation_after(workspace, bias):
+        kinds = {each.op for each in activation}
+        if activation and (kinds <= _RELUS or kinds & {"Erf", "Pow"}):
             last, result = activation[-1], _copied(editor, activation, bias, result)
     detail = f"the {product.rows}x{product.columns} product runs in bfloat16"
     editor.replace(node, {last.tensor: build.cast(result, tf.float32)}, detail)
@@ -57,32 +59,6 @@ def _objection(workspace: Workspace, product: Product) -> str | None:
         if not Product.match(workspace, user):
             return f"{user.label} shares the kernel, which would be stored twice"
     return workspace.why_kept_as_is(product.kernel) or workspace.why_not_lossy([product.node])
-
-
-def _bias_after(workspace: Workspace, node: Node) -> Node | None:
-    user, *others = workspace.graph.users(node.name)
-    is_bias = user.op == "BiasAdd" and not others and workspace.is_fixed(user.inputs[1])
-    return user if is_bias and workspace.is_replaceable(user) else None
-
-
-def _activation_after(workspace: Workspace, layer: Node) -> list[Node]:
-    """The nodes of a ReLU or a GELU in order, if nothing else reads the layer or their parts."""
-    graph, nodes = workspace.graph, [layer]
-
-    def is_ready(user: Node) -> bool:
-        values = [graph.constant_value(each) for each in user.inputs if graph[each] not in nodes]
-        is_known = all(value is not None and not value.ndim for value in values)
-        return is_known and user.op in _RELUS | _GELU_PARTS and workspace.is_replaceable(user)
-
-    def readers(among: list[Node]) -> list[Node]:
-        return [user for node in among for user in graph.users(node.name) if user not in nodes]
-
-    while ready := next(filter(is_ready, readers(nodes)), None):
-        nodes.append(ready)
-        if not readers(nodes[:-1]):
-            kinds = {node.op for node in nodes[1:]}
-            return nodes[1:] if kinds <= _RELUS or kinds & {"Erf", "Pow"} else []
-    return []
 
 
 def _copied(editor: Editor, nodes: list[Node], layer: Node, narrow: Tensor) -> Tensor:

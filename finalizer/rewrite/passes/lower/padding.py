@@ -2,13 +2,16 @@
 
     depthwise_conv(pad(x), K, "VALID")  =  depthwise_conv(x, K, "SAME")    where the amounts agree
 
-oneDNN does as much by itself for Conv2D. Explicit amounts on the depthwise op crash it.
+With a stride, the amounts of SAME depend on the image's size, so each request chooses. oneDNN does
+as much by itself for Conv2D. Explicit amounts on the depthwise op crash it.
 """
 
 from __future__ import annotations
 
 from finalizer.graph.ir import Node
 from finalizer.graph.patterns import match, op
+from finalizer.rewrite import choices
+from finalizer.rewrite.analysis.layers import bias_and_activation_after
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 
@@ -21,34 +24,45 @@ _PADDED = op(
 
 
 def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, found = editor.workspace, match(editor.graph, _PADDED, node.tensor)
+    workspace, graph = editor.workspace, editor.graph
+    found = match(graph, _PADDED, node.tensor)
     if not found or max(node.attr("dilations")) > 1:
         return
-    x, stride = found["x"], node.attr("strides")[1]
-    given, window = workspace.shapes.partial(x), workspace.shapes.full(found["kernel"])
-    amounts = editor.graph.constant_value(found["amounts"])
-    if (
-        not given
-        or not window
-        or amounts is None
-        or not workspace.is_replaceable(found.node("pad"))
+    x, stride, pad = found["x"], node.attr("strides")[1], found.node("pad")
+    window, amounts = workspace.shapes.full(found["kernel"]), graph.constant_value(found["amounts"])
+    if not window or amounts is None or not workspace.is_replaceable(pad):
+        return
+    batch, *pixels, channels = amounts.tolist()
+    rests = [_rest(pair, size, stride) for pair, size in zip(pixels, window, strict=False)]
+    usual = (workspace.declared_shapes.partial(x) or (None,) * 4)[1:3]
+    if any(batch + channels) or any(
+        rest is None or (size is not None and size % stride != rest)
+        for rest, size in zip(rests, usual, strict=True)
     ):
         return
-    same = [_same_padding(given[axis + 1], window[axis], stride) for axis in (0, 1)]
-    if amounts.tolist() != [[0, 0], *same, [0, 0]] or not editor.accepts(node):
+    if not editor.accepts(node):
         return
-    build = editor.build(node)
-    if stride > 1:  # A server checks no shapes, and an image of another size may pad otherwise.
-        x = build.op("EnsureShape", [x], "size_of_the_signature", shape=(None, *given[1:]))
-    result = build.copy(node, [x, found["kernel"]], padding="SAME")
-    editor.replace(node, result, "the convolution pads its own input")
+    build, after = editor.build(node), bias_and_activation_after(workspace, node)
+    shape = build.op("Shape", [x], "sizes")
+    left = build.op("FloorMod", [shape, build.integers([1, stride, stride, 1])], "rests")
+    fits = build.op("Equal", [left, build.integers([0, *(each or 0 for each in rests), 0])], "fits")
+    # oneDNN gives an empty result the shape of its input, which the padding is part of.
+    fits = build.op("LogicalAnd", [fits, build.op("Greater", [shape, build.integers(0)])], "fits")
+    test, last = build.op("All", [fits, build.integers(0)], "fits"), [node, *after][-1]
+    same = build.copy(node, [x, found["kernel"]], padding="SAME")
+    quick = choices.copies(graph, after, {node.tensor: same})[last.tensor]
+    general = choices.copies(graph, [pad, node, *after])[last.tensor]
+    results = {last.tensor: choices.choose(graph, build, test, quick, general)}
+    editor.replace(node, results, "the convolution pads its own input", [pad, node, *after])
 
 
-def _same_padding(size: int | None, window: int, stride: int) -> list[int] | None:
-    if size is None and stride > 1:
-        return None
-    total = max(window - ((size or 0) % stride or stride), 0)
-    return [total // 2, total - total // 2]
+def _rest(amounts: list[int], window: int, stride: int) -> int | None:
+    """What a size leaves over the stride, if SAME pads it by these amounts."""
+    for rest in range(stride):
+        total = max(window - (rest or stride), 0)
+        if amounts == [total // 2, total - total // 2]:
+            return rest
+    return None
 
 
 PASS = Pass("padding", Numerics.ROUNDING, at_each({"DepthwiseConv2dNative"}, _rewrite))

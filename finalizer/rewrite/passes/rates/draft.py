@@ -11,8 +11,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from finalizer.graph.dimensions import Axis, Broadcast, Dim, Symbolic
+from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic, Unknown
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.workspace import Workspace
 
@@ -43,16 +44,18 @@ class Draft:
         if dim in self.known_sizes:
             return self.known_sizes[dim]
         unknowns = [each for each, power in sorted(dim.powers, key=_name) for _ in range(power)]
-        first = unknowns[0]
-        is_plain = dim == Symbolic.of(first)
         axis = self._axis_of_size(dim, near, self._leaving)
         if not axis and any(map(self._is_gone, unknowns)):
             axis = self._axis_of_size(dim, near, ())
-        found = axis or (first if is_plain else None)
+        found = axis or dim.unknown
         if isinstance(found, Axis):
             return self.element(self._shape_of(found.tensor), found.axis)
         if isinstance(found, Broadcast):
             return self._broadcast(sorted(found.sizes, key=_name), near)
+        if isinstance(found, Strided):
+            offset, stride = map(self.build.integers, (found.offset, found.stride))
+            padded = self.build.op("AddV2", [self.size(found.size, near), offset], "size")
+            return self.build.op("FloorDiv", [padded, stride], "size")
         factors = [dim.factor] * (dim.factor != 1) + [Symbolic.of(each) for each in unknowns]
         sizes = [self.size(each, near) for each in factors]
         return functools.reduce(lambda a, b: self.build.op("Mul", [a, b], "size"), sizes)
@@ -93,6 +96,14 @@ class Draft:
         self._conditions.clear()
         return result
 
+    def chosen(self, test: Tensor | None, quick: Tensor, node: Node, role: str = "") -> Tensor:
+        """`quick` where the test holds, or there is none. Otherwise the node as it is."""
+        if test is None:
+            return quick
+        general = choices.copies(self.graph, [node])[node.tensor]
+        self.graph[general].role = role or node.role
+        return choices.choose(self.graph, self.build, test, quick, general)
+
     def commit(self, results: Mapping[Tensor, Tensor], detail: str) -> bool:
         """Makes the rewrite if it is faster, and otherwise removes what was built."""
         graph, editor, leaving = self.graph, self._editor, self._leaving
@@ -107,10 +118,14 @@ class Draft:
         }
         awaited = graph.ancestors(name for node in leaving for name in node.controls)
         if any(old.node in awaited for old in results):
-            editor.decline(self._node, "a step of it waits for a check of an earlier step")
-        elif editor.replace_if_faster(self._node, results, detail, leaving, _LEAST_SHARE):
-            return True
-        editor.discard_new_nodes(self._existing)
+            return self.abandon("one of its ops waits for an assertion on an earlier one")
+        made = editor.replace_if_faster(self._node, results, detail, leaving, _LEAST_SHARE)
+        return bool(made) or self.abandon()
+
+    def abandon(self, reason: str = "") -> bool:
+        if reason:
+            self._editor.decline(self._node, reason)
+        self._editor.discard_new_nodes(self._existing)
         return False
 
     def _shape_without(self, reader: Node) -> Tensor:
@@ -126,7 +141,7 @@ class Draft:
         found = node.inputs[index] if is_packed else self.build.index(vector, [index], "size")
         return self.build.cast(found, tf.int32)
 
-    def _is_gone(self, unknown: Axis | Broadcast) -> bool:
+    def _is_gone(self, unknown: Unknown) -> bool:
         """Whether an earlier rewrite removed the tensor at which the size first appeared."""
         return isinstance(unknown, Axis) and unknown.tensor.node not in self.graph.nodes
 
@@ -163,6 +178,8 @@ def why_left_alone(workspace: Workspace, node: Node) -> str | None:
 
 def _name(value: object) -> str:
     """A key that sorts unknowns alike in every process."""
+    if isinstance(value, Strided):
+        return f"({_name(value.size)}+{value.offset})/{value.stride}"
     if isinstance(value, Symbolic | Broadcast):
         parts = value.powers if isinstance(value, Symbolic) else value.sizes
         return f"{getattr(value, 'factor', '')}{sorted(map(_name, parts))}"

@@ -17,6 +17,8 @@ from finalizer.rewrite.analysis.repeats import MOVES, Order, Repeat, repeat_begu
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.rates.draft import Draft, reads_shape, why_left_alone
+from finalizer.rewrite.passes.rates.sizes import is_fewer
+from finalizer.rewrite.tags import MOVED_GATHER
 from finalizer.rewrite.workspace import Workspace
 
 
@@ -127,9 +129,21 @@ def _rewrite(editor: Editor, first: Node, region: _Region) -> None:
     results = {node.tensor: copies[node.tensor] for node in region.joins}
     for tensor in read_outside:
         results[tensor] = repeated(draft, region.repeats[tensor], compact(tensor), tensor)
+    if read_outside and (test := few_are_picked_from(draft, region.repeats[read_outside[0]])):
+        if len(results) > 1:
+            draft.abandon("it is faster only for many ids, and has several results to choose")
+            return
+        results = {old: draft.chosen(test, new, graph[old]) for old, new in results.items()}
     count = len(region.work)
     detail = f"{count} ops run before the rows are repeated" if count else "no row is copied"
     draft.commit(results, detail)
+
+
+def few_are_picked_from(draft: Draft, repeat: Repeat) -> Tensor | None:
+    """Whether a request brings no more rows than it picks. None if they are simply repeated."""
+    if repeat.ids is None or repeat.counted_by:
+        return None
+    return is_fewer(draft, repeat.rows, draft.dims(repeat.ids)[0], 1, repeat.ids)
 
 
 def repeated(draft: Draft, repeat: Repeat, rows: Tensor, near: Tensor) -> Tensor:
@@ -140,12 +154,14 @@ def repeated(draft: Draft, repeat: Repeat, rows: Tensor, near: Tensor) -> Tensor
         ids = repeat.ids
         if count:
             ids = build.op("FloorDiv", [ids, build.cast(count, draft.graph.dtype(ids))], "ids")
-        return build.op("GatherV2", [rows, ids, build.integers(axis)], "repeated")
+        picked = build.op("GatherV2", [rows, ids, build.integers(axis)], "repeated")
+        draft.graph[picked].tags |= set() if count else {MOVED_GATHER}
+        return picked
     assert count
     dims = draft.dims(rows)
     if repeat.order is Order.STRETCHED:
-        sizes = [count if i == axis else draft.size(dim, rows) for i, dim in enumerate(dims)]
-        return build.op("BroadcastTo", [rows, draft.vector(sizes)], "repeated")
+        shape = [count if i == axis else draft.size(dim, rows) for i, dim in enumerate(dims)]
+        return build.op("BroadcastTo", [rows, draft.vector(shape)], "repeated")
     counts = [build.integers(1)] * len(dims)
     if repeat.order is Order.TILED:
         counts[axis] = count

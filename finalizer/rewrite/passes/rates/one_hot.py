@@ -4,7 +4,7 @@
     sum(one_hot(ids), -2) @ W      =  sum(gather(W, ids), -2)
 
 It also does so for the parts of a concatenation, which then share one look-up. An id that is out
-of range reads a row of zeros.
+of range reads a row of zeros. A request with many ids for each row keeps the matmul.
 """
 
 from __future__ import annotations
@@ -13,11 +13,14 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
+from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis.indicators import Indicator, find_indicator
 from finalizer.rewrite.analysis.products import PRODUCTS
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
 
@@ -39,13 +42,43 @@ def _rewrite(editor: Editor, node: Node) -> None:
     if not split or not indicators or not split.accepts():
         return
     terms = split.draft([each for found in indicators.values() for each in found.nodes])
-    groups: dict[Part | None, dict[Part, Indicator]] = {}
+    looked_up, joined = list[Tensor](), dict[Part, Indicator]()
     for part, found in indicators.items():
-        groups.setdefault(None if isinstance(found.count, int) else part, {})[part] = found
-    looked_up = [_look_up(terms, group, split.product.columns) for group in groups.values()]
+        test = None
+        if found.count != 1 and part.width == found.depth:
+            rows = product(part.leading)
+            test = sizes.lookups_pay(terms.draft, rows, found.count, found.depth, part.tensor)
+        if test:
+            quick, general = _bag(terms, part, found), terms.product([part])
+            looked_up.append(choices.choose(editor.graph, terms.build, test, quick, general))
+        else:
+            joined[part] = found
+    looked_up += [_look_up(terms, joined, split.product.columns)] if joined else []
     width = sum(part.width for part in indicators)
     detail = f"{width} of the {split.product.rows} rows of the kernel are looked up by id"
     terms.commit(terms.with_the_rest(looked_up, list(indicators)), detail)
+
+
+def _ids(draft: Draft, part: Part, found: Indicator, dtype: tf.DType) -> Tensor:
+    ids = draft.build.cast(found.ids, dtype)
+    ids = draft.reshaped(ids, [*part.leading, found.count], part.tensor)
+    return _without_repeats(draft, ids, found.depth) if found.is_set else ids
+
+
+def _bag(terms: Terms, part: Part, found: Indicator) -> Tensor:
+    """On the very rows that the matmul reads where the ids are many, so with no row of zeros."""
+    draft, build = terms.draft, terms.build
+    dtype = tf.int32 if draft.graph.dtype(found.ids) == tf.int32 else tf.int64
+    ids, table = _ids(draft, part, found, dtype), terms.rows(part.start, part.width)
+    rows = build.op("Minimum", [ids, build.constant(found.depth - 1, dtype)], "ids")
+    if not found.refuses_negatives:
+        rows = build.op("Maximum", [rows, build.constant(0, dtype)], "ids")
+    counts = build.cast(build.op("Equal", [rows, ids], "in_range"), draft.graph.dtype(table))
+    operands = [
+        build.op("ExpandDims", [counts, build.integers(-2)], "counts"),
+        build.op("GatherV2", [table, rows, build.integers(0)], "rows"),
+    ]
+    return build.op("Squeeze", [build.op("BatchMatMulV2", operands, "sum")], squeeze_dims=[-2])
 
 
 def _look_up(terms: Terms, group: Mapping[Part, Indicator], columns: int) -> Tensor:
@@ -56,15 +89,12 @@ def _look_up(terms: Terms, group: Mapping[Part, Indicator], columns: int) -> Ten
     zeros = build.broadcast(build.number(0), [1, columns], "kernel")
     blocks, ids, bounds, start = list[Tensor](), list[Tensor](), list[tuple[int, int, int]](), 0
     for part, found in group.items():
-        own = draft.reshaped(
-            build.cast(found.ids, dtype), [*part.leading, found.count], part.tensor
-        )
-        ids.append(_without_repeats(draft, own, found.depth) if found.is_set else own)
+        ids.append(_ids(draft, part, found, dtype))
         block_count = part.width // found.depth
         for first in range(part.start, part.start + part.width, found.depth):
             blocks += [terms.rows(first, found.depth), zeros]
             negative = -1 if found.refuses_negatives else start + found.depth
-            width = found.count // block_count if isinstance(found.count, int) else 1
+            width = found.count // block_count if isinstance(found.count, int) else 0
             bounds += [(found.depth, start, negative)] * width
             start += found.depth + 1
     depths, starts, negatives = (build.constant(each, dtype) for each in zip(*bounds, strict=True))

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 
 from finalizer.graph.dimensions import Dim, covers, product, quotient
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.axes import Place
 from finalizer.rewrite.analysis.products import Product
@@ -22,6 +23,7 @@ from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.rates.draft import Draft
 from finalizer.rewrite.passes.rates.selections import SELECTORS, Gathered, Selection, selections_of
 from finalizer.rewrite.passes.rates.unread import Step, steps_before
+from finalizer.rewrite.tags import MOVED_GATHER
 
 _ROLE = "moved up"
 
@@ -48,6 +50,8 @@ class _Narrower:
         self._draft = Draft(editor, selection.node, [*steps, selection.node])
         self._selection, self._steps = selection, steps
         self._narrow: dict[tuple[Tensor, Place], Tensor] = {}
+        self._moved: list[Tensor] = []
+        self._reads_kernel_rows = False
 
     def commit(self) -> bool:
         draft, selection = self._draft, self._selection
@@ -55,6 +59,11 @@ class _Narrower:
             self._narrow[node.tensor, step.place] = self._copy(node, step)
         taken = self._taken(selection.node.inputs[0], Place(selection.axis))
         result = draft.checked(selection.finish(draft, taken))
+        if isinstance(selection, Gathered):
+            # All take the same ids from as many positions, so to check one will do.
+            draft.graph[self._moved[0]].tags |= {MOVED_GATHER}
+            test = selection.test(draft, reads_kernel_rows=self._reads_kernel_rows)
+            result = draft.chosen(test, result, selection.node, _ROLE)
         detail = f"{len(self._steps)} ops compute only the positions that it reads"
         return draft.commit({selection.node.tensor: result}, detail)
 
@@ -64,6 +73,7 @@ class _Narrower:
             if place.is_whole:
                 taken = self._selection.take(draft, tensor, axis)
                 draft.graph[taken].role = _ROLE
+                self._moved.append(taken)
             else:
                 parts = [place.before, self._own_size(tensor, place), place.after]
                 near = self._selection.node.inputs[0]
@@ -96,6 +106,7 @@ class _Narrower:
                 return self._columns(selection, found)
             for index in step.shared:
                 inputs[index] = selection.take(draft, inputs[index], 0, shared=True)
+                self._moved.append(inputs[index])
         for index in sorted(step.sources.keys() - step.shared):
             inputs[index] = self._taken(inputs[index], step.sources[index])
         if node.op == "BiasAdd" and step.shared:
@@ -105,10 +116,14 @@ class _Narrower:
     def _columns(self, selection: Gathered, found: Product) -> Tensor:
         """The kernel is stored with a row for each id, since a column is scattered in memory."""
         draft, build = self._draft, self._draft.build
+        self._reads_kernel_rows = True
         table = found.kernel if found.is_transposed else build.transpose(found.kernel)
         rows = selection.take(draft, table, 0, shared=True)
+        self._moved.append(rows)
         if not selection.per_row:
-            return found.with_operands(build, found.x, rows, transposed=True)
+            # Fused with a bias, this is slow on one row, and ends the process if it has no ids.
+            scores = found.with_operands(build, found.x, rows, transposed=True)
+            return choices.opaque(draft.graph, scores, draft.shapes.partial(scores))
         column = build.op("ExpandDims", [found.x, build.integers(2)], "column")
         scores = build.op("BatchMatMulV2", [rows, column], "read")
         return build.op("Squeeze", [scores], "read", squeeze_dims=[2])

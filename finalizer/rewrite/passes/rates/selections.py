@@ -12,10 +12,12 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.analysis.axes import WHOLE
+from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
 
 SELECTORS = frozenset({"StridedSlice", "Slice", "GatherV2"})
 _ALL = WHOLE[0]
+_FEWEST_UNREAD = 2  # Positions for each id. With fewer, the gathers cost what they save.
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,14 @@ class Gathered:
         inputs = [tensor, self.ids(draft), draft.build.integers(axis)]
         return draft.build.op("GatherV2", inputs, "read", batch_dims=int(self.per_row > shared))
 
+    def test(self, draft: Draft, *, reads_kernel_rows: bool) -> Tensor | None:
+        """Whether a request has few enough ids, or None if all have."""
+        *rows, count = self._dims(draft)
+        size = draft.dims(self.node.inputs[0])[self.axis]
+        if self.per_row and reads_kernel_rows and isinstance(size, int):
+            return sizes.lookups_pay(draft, rows[0], count, size, self.node.tensor)
+        return sizes.is_fewer(draft, count, size, _FEWEST_UNREAD, self.node.tensor)
+
     def count(self, draft: Draft, size: Dim, near: Tensor) -> Tensor:
         return draft.size(self._dims(draft)[-1], self.node.inputs[1])
 
@@ -124,9 +134,9 @@ def _indices(shapes: Shapes, node: Node, dims: tuple[Dim, ...]) -> tuple[int | s
         known = [each for each in found if not isinstance(each, str)]
         bounds = [(s.start, s.stop, s.step) for s in known if isinstance(s, slice)]
         return () if len(known) < len(found) or any("?" in b for b in bounds) else tuple(known)
-    starts, sizes = (integers_in(shapes, each) or () for each in node.inputs[1:])
+    starts, lengths = (integers_in(shapes, each) or () for each in node.inputs[1:])
     indices = []
-    for start, size, dim in zip(starts, sizes, dims, strict=False):
+    for start, size, dim in zip(starts, lengths, dims, strict=False):
         # Unlike an index, a Slice fails beyond the end, so it must be known to stay within.
         if (start, size) != (0, -1) and not (isinstance(dim, int) and start + max(size, 0) <= dim):
             return ()

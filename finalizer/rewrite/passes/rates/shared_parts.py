@@ -14,12 +14,13 @@ from collections.abc import Mapping, Sequence
 from finalizer.graph import dimensions, ops
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import choices
 from finalizer.rewrite.analysis.indicators import behind_reshapes
 from finalizer.rewrite.analysis.products import PRODUCTS
 from finalizer.rewrite.analysis.repeats import MOVES, Order, Repeat, find_repeat
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
-from finalizer.rewrite.passes.rates.once_per_request import repeated
+from finalizer.rewrite.passes.rates.once_per_request import few_are_picked_from, repeated
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
 from finalizer.rewrite.workspace import Workspace
 
@@ -98,7 +99,10 @@ def _repeated_term(
     draft, first, repeat = terms.draft, group[0], repeats[group[0]]
     bases = [draft.reshaped(repeats[p].base, repeats[p].dims, p.tensor) for p in group]
     if not is_one_row:
-        return repeated(draft, repeat, terms.product(group, bases), first.tensor)
+        quick = repeated(draft, repeat, terms.product(group, bases), first.tensor)
+        if test := few_are_picked_from(draft, repeat):
+            return choices.choose(draft.graph, terms.build, test, quick, terms.product(group))
+        return quick
     rows = terms.build.concat(bases, -1, "parts")
     if not repeat.is_single:  # The one row, or one that nothing reads in an empty request.
         rows = terms.build.op("Sum", [rows, terms.build.integers(repeat.axis)], keep_dims=True)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from finalizer.graph import ops
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in
+from finalizer.rewrite.analysis.layers import bias_after
 from finalizer.rewrite.analysis.products import Product, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.passes.canonical import tensordot
@@ -128,17 +128,6 @@ class Terms:
         kernel, outputs = product.kernel, [product.output_axis]
         split.editor.require_no_exact_cancellation(product.node, kernel, outputs)
         return True
-
-
-def bias_after(workspace: Workspace, product: Product) -> tuple[Node, Tensor | None]:
-    """The node that adds a bias to the product, and that bias. Otherwise, the product's node."""
-    user, *others = workspace.graph.users(product.node.name)
-    is_sum = user.op in ops.ADDS or (user.op == "BiasAdd" and user.attr("data_format") == "NHWC")
-    if is_sum and not others and workspace.is_replaceable(user):
-        term, bias = user.inputs
-        if term == product.node.tensor and workspace.shapes.dims(bias) == (product.columns,):
-            return user, bias
-    return product.node, None
 
 
 def _joins_columns(workspace: Workspace, node: Node) -> bool:

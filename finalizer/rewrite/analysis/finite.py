@@ -1,0 +1,95 @@
+"""Which tensors a request must show to be finite, for a later one to be finite too.
+
+Weights count as finite. So does a sum or a matmul of values whose squares do not overflow.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from finalizer.graph import ops
+from finalizer.graph.builder import Builder
+from finalizer.graph.dimensions import product, quotient
+from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import match, op
+from finalizer.rewrite import choices
+from finalizer.rewrite.tags import STAYS_FINITE
+from finalizer.rewrite.workspace import Workspace
+
+_MAY_OVERFLOW = {"Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Rsqrt", "Sqrt", "Pow", "RealDiv"}
+_KEEP_FINITE = frozenset().union(
+    ops.ELEMENTWISE - _MAY_OVERFLOW - {"FloorDiv", "FloorMod", "DivNoNan"},
+    ops.VIEWS - {"IdentityN"},
+    ops.MATRIX_PRODUCTS | ops.CONVOLUTIONS | ops.BATCH_NORMS | ops.REPEATERS,
+    {"Einsum", "BiasAdd", "AddN", "Sum", "EuclideanNorm", "Softmax", "MaxPool", "AvgPool"},
+    {"ConcatV2", "Pack", "Transpose", "Pad", "Slice", "StridedSlice", "GatherV2", "Select"},
+    {"Split", "SplitV", "Unpack", "DenseBincount", "ResizeBilinear", "ResizeNearestNeighbor"},
+    {f"SparseSegment{each}WithNumSegments" for each in ("Sum", "Mean", "SqrtN")},
+)
+_MOVED_AS_BITS = op("Bitcast", op("Transpose", op("Bitcast", "x"), ...))
+_MOST_DOUBTS = 3  # Beyond this, one test of the result is cheaper.
+
+
+class Finiteness:
+    """For one run of one pass, whose tests it shares."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._graph = workspace, workspace.graph
+        self._doubts: dict[Tensor, frozenset[Tensor]] = {}
+        self._sums: dict[Tensor, Tensor] = {}
+        self._tests: dict[frozenset[Tensor], Tensor] = {}
+
+    def doubts(self, tensor: Tensor) -> frozenset[Tensor]:
+        """Empty if the tensor is finite in every request."""
+        pending = [tensor]
+        while pending:
+            sources = self._sources(last := pending[-1])
+            if missing := [each for each in sources or () if each not in self._doubts]:
+                pending += missing
+                continue
+            found = frozenset[Tensor]().union(*(self._doubts[each] for each in sources or ()))
+            is_doubted = sources is None or len(found) > _MOST_DOUBTS
+            self._doubts[pending.pop()] = frozenset({last}) if is_doubted else found
+        return self._doubts[tensor]
+
+    def test(self, build: Builder, doubts: frozenset[Tensor]) -> Tensor:
+        if doubts not in self._tests:
+            for each in sorted(doubts - self._sums.keys()):
+                self._sums[each] = build.cast(build.op("L2Loss", [each], "squares"), tf.float32)
+            first, *others = sums = [self._sums[each] for each in sorted(doubts)]
+            total = build.op("AddN", sums, "squares") if others else first
+            self._tests[doubts] = build.op("IsFinite", [total], "is_finite")
+        return self._tests[doubts]
+
+    def _sources(self, tensor: Tensor) -> list[Tensor] | None:
+        """None if it may be NaN or infinite though they are not."""
+        graph, node = self._graph, self._graph[tensor]
+        if not graph.dtype(tensor).is_floating or self._workspace.is_fixed(tensor):
+            return []
+        if node.name in graph.fed or any(map(self._is_infinite_literal, node.inputs)):
+            return None
+        if moved := match(graph, _MOVED_AS_BITS, tensor):
+            return [moved["x"]] if graph.dtype(moved["x"]) == graph.dtype(tensor) else None
+        return list(node.inputs) if self._keeps_finite(node) else None
+
+    def _keeps_finite(self, node: Node) -> bool:
+        shapes = self._workspace.shapes
+        if node.op in ("Mean", "Max", "Min"):  # Not over no values.
+            before, after = shapes.dims(node.inputs[0]), shapes.dims(node.tensor)
+            count = before and after is not None and quotient(product(before), product(after))
+            return isinstance(count, int) and count > 0
+        if node.op in ("RealDiv", "Pow"):
+            power = self._graph.constant_value(node.inputs[1])
+            is_cube = power is not None and power.tolist() in (2, 3)
+            return is_cube if node.op == "Pow" else self._workspace.is_fixed(node.inputs[1])
+        if node.op == "Cast":
+            return node.attr("SrcT") != tf.float64
+        return node.op in _KEEP_FINITE or node.role in (STAYS_FINITE, choices.OPAQUE)
+
+    def _is_infinite_literal(self, tensor: Tensor) -> bool:
+        """Such as the -inf of a mask."""
+        if not self._graph.dtype(tensor).is_floating or self._workspace.shapes.rank(tensor) != 0:
+            return False
+        value = self._graph.constant_value(tensor)
+        return value is not None and not np.isfinite(value)
