@@ -31,6 +31,7 @@ from finalizer.release.refresh.order import refuse_other_orders
 from finalizer.release.refresh.probing import refuse_wrong_rows
 from finalizer.release.refresh.resizing import Resizing
 from finalizer.release.refresh.writing import (
+    drop_stale_warmup,
     require_loading,
     write_graph_and_assets,
     write_variables,
@@ -140,7 +141,9 @@ class Refresh:
         except Conflict as error:
             raise InputError(f"Cannot {_summary(replaced)}: {error}") from error
         kept = [f"Kept {key}: {why}." for key, why in plan.left_alone.items() if key not in given]
-        return Refreshed(written, replaced, resizing.notes + kept)
+        has_shrunk = any((each.after or ()) < (each.before or ()) for each in replaced)
+        dropped = drop_stale_warmup(written) if has_shrunk else []
+        return Refreshed(written, replaced, resizing.notes + dropped + kept)
 
     def _plan_variables(
         self, model: Model, old: CheckpointReader | None

@@ -21,6 +21,8 @@ def checked_lines(path: str, content: bytes, old: list[bytes]) -> list[bytes]:
     if is_wide or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path} is in UTF-16, so no request would match it. Save it as UTF-8.")
     lines = lines_of(content.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a"))
+    while lines and not lines[-1].strip() and lines[-1] not in old:
+        lines.pop()
     if not lines:
         raise InputError(f"{path} is empty. Give a vocabulary with one entry on each line.")
     if b"" in lines and b"" not in old:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from finalizer.base.errors import InputError
+from finalizer.base.errors import InputError, RequestError
 from finalizer.base.progress import track
 from finalizer.mapping.rules import LoadPlan
 from finalizer.release.refresh.assets import NewAsset
 from finalizer.rewrite.output.saved_model import carry_files
 from finalizer.runtime.protos import saved_model_pb2
 from finalizer.runtime.session import Array, Arrays, SessionModel, error_text, variables_prefix
+from finalizer.serving.embedded.flags import Flags
+from finalizer.serving.embedded.servable import Servable
+from finalizer.serving.protocol.warmup import WARMUP_FILE, read_warmup
 from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
 from finalizer.storage.saved_model import SavedModel
 
@@ -61,3 +65,34 @@ def require_loading(model: SavedModel) -> None:
             f"With the replacements the model does not load: {error_text(error)} "
             "Correct the file or value, or export the model again."
         ) from error
+
+
+def drop_stale_warmup(model: SavedModel) -> list[str]:
+    """A warmup request for an id that is gone would stop a server's load. Returns the notes."""
+    path = os.path.join(model.folder, WARMUP_FILE)
+    if not os.path.exists(path):
+        return []
+    flags = Flags(xla_cpu_compilation_enabled=True)
+    with contextlib.closing(Servable(model.load(), flags)) as servable:
+        try:
+            records = list(read_warmup(model.folder))
+        except RequestError as error:
+            raise InputError(f"{error} Write the source's warmup file again.") from error
+        kept = [each for each in records if not _is_refused(servable, each)]
+    if len(kept) == len(records):
+        return []
+    os.remove(path)
+    if kept:
+        with tf.io.TFRecordWriter(path) as writer:
+            for record in kept:
+                writer.write(record.SerializeToString(deterministic=True))
+    dropped = f"{len(records) - len(kept)} of {len(records)} warmup requests"
+    return [f"Left out {dropped}, which the smaller catalogue refuses."]
+
+
+def _is_refused(servable: Servable, record: Any) -> bool:
+    try:
+        servable.replay(record)
+    except RequestError as error:
+        return error.code == "INVALID_ARGUMENT"
+    return False

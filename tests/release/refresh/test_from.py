@@ -99,12 +99,21 @@ def test_a_part_of_a_model_brings_all_that_shares_its_ids_or_is_refused():
     assert_as_if_exported("out", "tuesday", EVERY)
 
 
-def test_weights_that_were_trained_on_other_statistics_are_refused():
-    for path, mean in (("source", 0.5), ("tuesday", 2.5), ("alike", 0.5)):
-        x, layers = tf.keras.Input((2,)), tf.keras.layers
-        scaled = layers.Normalization(mean=[mean, 1], variance=[1, 4])(x)
-        head = layers.Dense(3, use_bias=False, name="head")
-        keras_export(path, x, head(scaled), weights(2, 3, seed=len(path)))
+def normalized(x, mean):
+    scaled = tf.keras.layers.Normalization(mean=[mean, 1], variance=[1, 4])(x)
+    return tf.keras.layers.Dense(3, use_bias=False, name="head")(scaled)
+
+
+def bucketed(x, boundary):
+    ids = tf.keras.layers.Discretization([boundary])(x)
+    return tf.keras.layers.Embedding(2, 3, name="head")(ids)
+
+
+@pytest.mark.parametrize("layers", [normalized, bucketed])
+def test_weights_that_were_trained_on_other_statistics_are_refused(layers):
+    for path, learned in (("source", 0.5), ("tuesday", 2.5), ("alike", 0.5)):
+        x = tf.keras.Input((2,))
+        keras_export(path, x, layers(x, learned), weights(2, 3, seed=len(path)))
     assert "trained on other preprocessing" in refusal(checkpoints={"tuesday": {"head": "head"}})
     refresh(checkpoints={"alike": {"head": "head"}})
     assert_as_if_exported("out", "alike", weights(4, 2))

@@ -279,6 +279,6 @@ def test_a_vocabulary_is_read_as_people_save_it():
         Path("new.txt").write_bytes(content)
         assert message in refusal(values=values, assets={"words.txt": "new.txt"})
     assert "Cannot read absent" in refusal(assets={"words.txt": "absent"})
-    Path("new.txt").write_bytes(f"{text}\r\n\r\n".encode("utf-8-sig"))
+    Path("new.txt").write_bytes(f"{text}\r\n \r\n\r\n".encode("utf-8-sig"))
     refresh(values=values, assets={"words.txt": "new.txt"})
     assert_as_if_exported("out", "source", np.array([each.encode() for each in entries], object))

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import finalizer
+from finalizer.serving.protocol.warmup import read_warmup, write_warmup
 from finalizer.storage.saved_model import open_saved_model
 from tests.release.refresh.models import (
     IDS,
@@ -251,6 +252,15 @@ def test_a_graph_that_does_not_fix_the_rows_grows_and_shrinks(serve):
 def test_a_graph_that_counts_on_removed_rows_does_not_shrink(serve, named):
     save_module("source", {"items": table(OLD)}, lambda m, x: {"y": serve(m, x)}, IDS)
     assert named in refusal(values={"items": table(12)})
+
+
+def test_warmup_requests_for_ids_that_are_gone_are_left_out():
+    retrieval("source", table(OLD))
+    write_warmup("source", [("serving_default", {"x": np.int32([n])}) for n in (OLD - 1, 3)])
+    report = finalizer.finalize("source", "out", values={"items": table(12)}, server="embedded")
+    (kept,) = read_warmup("out")
+    assert tf.make_ndarray(kept.predict_log.request.inputs["x"]) == [3]
+    assert any("Left out 1 of 2 warmup requests" in note for note in report.notes)
 
 
 def test_ids_whose_dtype_cannot_reach_the_new_rows_are_refused():
