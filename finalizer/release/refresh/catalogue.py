@@ -47,7 +47,7 @@ class Catalogue:
         self._rankings: dict[Hashable, list[Tensor]] = defaultdict(list)
         self._tables = table_members(model, evaluator)
         served = model.served()
-        stored = [each for each in stored_members(model, self.shapes) if each.node.name in served]
+        stored = list(stored_members(model, self.shapes, evaluator))
         for node in (each for each in graph.order() if each.name in served):
             self._read(node)
         self._link_parts_to_wholes()

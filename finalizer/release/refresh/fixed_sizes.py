@@ -149,7 +149,7 @@ def _refuse_sized_inputs(graph: Graph, space: Space, count: int) -> None:
     for axis in space.places:
         if isinstance(axis, Axis) and axis.tensor.node in graph.fed:
             shape = graph[axis.tensor].attr("shape")
-            if [dim.size for dim in shape.dim[axis.number :][:1]] == [count] if shape else False:
+            if shape and axis.number < len(shape.dim) and shape.dim[axis.number].size == count:
                 raise SizeFixedError(graph[axis.tensor], f"is an input with {count} values a row")
 
 

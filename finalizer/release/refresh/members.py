@@ -116,13 +116,14 @@ def table_behind(graph: Graph, handle: Tensor) -> Hashable:
     return ops.resource_key(table) if is_table(table) else table
 
 
-def stored_members(model: Model, shapes: Shapes) -> Iterator[Member]:
+def stored_members(model: Model, shapes: Shapes, evaluator: Evaluator) -> Iterator[Member]:
     """Each axis of each variable and constant, and the content of those of integers."""
     graph = model.graph
     outputs = [t for names in model.outputs.values() for n in names for t in graph[n].inputs]
     trails = (trail_of(graph, each) for each in outputs if graph.dtype(each).is_integer)
     returned = {t.node for trail in trails for t, step in trail.items() if step.shift == 0}
-    for node in graph.order():
+    served = model.served()
+    for node in (each for each in graph.order() if each.name in served):
         stored = model.variables.get(node.name)
         if not stored and (node.op != "Const" or node.name in graph.fed):
             continue
@@ -132,7 +133,8 @@ def stored_members(model: Model, shapes: Shapes) -> Iterator[Member]:
         if dtype.is_integer and sizes:
             yield replace(member, kind="ids")
         is_list = bool(sizes) and sizes[0] != 1 and all(size == 1 for size in sizes[1:])
-        if is_list and (dtype == tf.string or (dtype.is_integer and node.name in returned)):
+        may_name = dtype == tf.string or (dtype.is_integer and node.name in returned)
+        if is_list and may_name and _are_names(evaluator.content(node)):
             yield replace(member, kind="names", words=None if stored else node)
         else:
             yield from (replace(member, axis=n) for n, size in enumerate(sizes) if size)
@@ -152,11 +154,12 @@ def table_members(model: Model, evaluator: Evaluator) -> dict[Hashable, Member]:
             continue
         fillers = [n for n in users[key] if n.op.startswith(("LookupTableImport", "Initialize"))]
         sources = sources_of(model, [each.name for each in fillers])
-        is_weights = table.attr("value_dtype").is_floating
-        kind: Kind = "vocabulary" if axis else "rows" if is_weights else "names"
+        is_float = table.attr("value_dtype").is_floating
+        is_rows = not axis and (is_float or not _are_names(evaluator.entries(table)[1]))
+        kind: Kind = "vocabulary" if axis else "rows" if is_rows else "names"
         name = min(sources, default="") or _layer_name(table, users[key])
         member = Member(kind, name, table, axis, sources)
-        if not sources and len(fillers) == 1 and len(fillers[0].inputs) == 3 and not is_weights:
+        if not sources and len(fillers) == 1 and len(fillers[0].inputs) == 3 and not is_rows:
             numbers, words = (
                 behind_casts(graph, fillers[0].inputs[1 + n]) for n in (axis, 1 - axis)
             )
@@ -164,6 +167,11 @@ def table_members(model: Model, evaluator: Evaluator) -> dict[Hashable, Member]:
                 member = replace(member, words=words, numbers=numbers)
         found[key] = member
     return found
+
+
+def _are_names(values: Array) -> bool:
+    """Two items may share a title. What many share is an attribute, such as a category."""
+    return len(np.unique(fingerprints(values))) >= 0.9 * len(values)
 
 
 def is_consecutive(ids: Array) -> bool:

@@ -174,6 +174,22 @@ def test_all_that_the_same_ids_index_is_replaced_together(other, serve):
         assert "Replace other too (--set)" in refusal(values={"items": items})
 
 
+@pytest.mark.parametrize("dtype", [np.int32, str])
+def test_an_attribute_that_many_items_share_changes_alone(dtype):
+    variables = {"items": table(OLD), "category": (np.arange(OLD) % 3).astype(dtype)}
+    save_module("source", variables, lambda m, x: {"y": tf.gather(m.category, best(m, x))}, IDS)
+    refresh(values={"category": np.full(OLD, 7).astype(dtype)})
+    assert set(answers("out", np.int32([0]))["y"].astype(int).flat) == {7}
+
+
+def test_an_input_with_a_value_for_each_item_fixes_the_size():
+    def serve(m, x, prices):
+        return {"y": tf.gather(prices, best(m, x), batch_dims=1)}
+
+    save_module("source", {"items": table(OLD)}, serve, {**IDS, "prices": spec(None, OLD)})
+    assert "is an input with 20 values a row" in refusal(values={"items": table(NEW)})
+
+
 def test_two_columns_of_one_input_are_two_id_spaces():
     def serve(m, x):
         return {"y": tf.gather(m.users, x[:, 0]) * tf.gather(m.items, x[:, 1])}

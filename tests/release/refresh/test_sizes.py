@@ -20,6 +20,7 @@ from tests.release.refresh.models import (
     answers,
     assert_as_if_exported,
     keras_export,
+    refresh,
     refusal,
     table,
     tf1_vocabulary,
@@ -27,6 +28,7 @@ from tests.release.refresh.models import (
     words,
 )
 from tests.small_models import save_module, spec, weights
+from tests.training import low_rank
 
 v1 = tf.compat.v1
 
@@ -330,3 +332,14 @@ def test_a_version_from_the_callback_is_refreshed_from_its_plain_export():
     for folder in ("out", "monday/.plain-exports"):
         shutil.rmtree(folder)
     assert "finalized already" in refusal("monday/1", values={"item/embeddings": table(NEW)})
+
+
+@pytest.mark.estimator
+def test_a_version_from_an_estimator_is_refreshed_with_nothing_stale():
+    model_fn = low_rank.model_fn_of(lambda _: low_rank.precomputed())
+    estimator = low_rank.estimator_of(Path("run").absolute(), model_fn)
+    estimator.train(low_rank.batches(2))
+    version = finalizer.export_estimator(estimator, "base", low_rank.receiver, verify=False)
+    refresh(version, values={"A": weights(4, 3)})
+    expected = low_rank.X @ weights(4, 3) @ low_rank.stored(Path("run").absolute())["B"]
+    low_rank.assert_close(low_rank.answer("out"), expected)
