@@ -61,8 +61,9 @@ def refuse_fixed_ids(change: Change, space: Space) -> None:
     for old, new in dict.fromkeys(resized.values()):
         _refuse_sized_inputs(graph, space, old)
         for tensor in held:
-            if graph[tensor].attr("num_buckets") not in following:
-                _refuse_buckets(graph[tensor], old)
+            if (buckets := ids.buckets_of(graph[tensor])) in {old - 1, old} - {1, *following}:
+                verb = "sorts" if graph[tensor].op == "Bucketize" else "hashes"
+                raise SizeFixedError(graph[tensor], f"{verb} into {buckets} buckets")
             for node, operand in _operands(graph, tensor, held):
                 if (value := _unchanged(change, operand)) is not None:
                     # A bound anywhere in the upper half is taken to follow from the size.
@@ -135,14 +136,6 @@ def _refuse_any(node: Node, value: Array, is_stale: Array) -> None:
     if is_stale.any():
         number = f"{float(value[is_stale].max()):.15g}"
         raise SizeFixedError(node, f"takes the constant {number}, from the old size")
-
-
-def _refuse_buckets(node: Node, count: int) -> None:
-    buckets = node.attr("num_buckets") if node.op in ids.HASHES | ids.CROSSES else None
-    if buckets and buckets > 1 and count - 1 <= buckets <= count:
-        raise SizeFixedError(node, f"hashes into {buckets} buckets")
-    if node.op == "Bucketize" and len(node.attr("boundaries")) == count - 1:
-        raise SizeFixedError(node, f"sorts into {count} buckets")
 
 
 def _refuse_sized_inputs(graph: Graph, space: Space, count: int) -> None:

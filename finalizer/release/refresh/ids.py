@@ -142,6 +142,13 @@ def results_of(graph: Graph, ids: Iterable[Tensor]) -> list[Tensor]:
     return found
 
 
+def buckets_of(node: Node) -> int | None:
+    """How many different ids the op gives, if it hashes or sorts into buckets."""
+    if node.op == "Bucketize":
+        return len(node.attr("boundaries")) + 1
+    return (node.attr("num_buckets") or None) if node.op in HASHES | CROSSES else None
+
+
 def finds_behind(graph: Graph, tensor: Tensor) -> list[Node]:
     """The look-ups whose results reach the tensor as integers, through whichever ops."""
     found, seen = [graph[tensor]], {tensor.node}

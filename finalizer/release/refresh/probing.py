@@ -112,6 +112,8 @@ def _run_numbers(
     (old, new), dtype = rows, change.catalogue.graph.dtype(start)
     numbers = np.arange(max(rows) + _MARGIN) - min(shift, 0)
     numbers = numbers[numbers <= dtype.max]
+    if (count := ids.buckets_of(change.catalogue.graph[start])) is not None:
+        numbers = np.minimum(numbers, count - 1)
     given = numbers.astype(dtype.as_numpy_dtype)
     try:
         reached = [each.carry(given, start, use.ids) for each in (change.before, change.after)]

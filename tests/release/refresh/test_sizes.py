@@ -168,8 +168,9 @@ def through(m, ids):
     return tf.gather(m.items, tf.cast(ids, tf.int32))
 
 
-def hashed(m, x):
-    return tf.gather(m.items, tf.strings.to_hash_bucket_fast(tf.strings.as_string(x), OLD))
+def hashed(m, x, reserved=0):
+    buckets = tf.strings.to_hash_bucket_fast(tf.strings.as_string(x), OLD - reserved)
+    return tf.gather(m.items, buckets + reserved)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +184,7 @@ def hashed(m, x):
         (lambda m, x: tf.gather(m.items, tf.range(OLD)), "(Range) takes the constant 20"),
         (lambda m, x: tf.gather(m.items, np.arange(OLD)), "Gather) takes the constant 19"),
         (hashed, "(StringToHashBucketFast) hashes into 20"),
+        (lambda m, x: hashed(m, x, reserved=3), "never reach row 20"),
         (bucketed, "(Bucketize) sorts into 20"),
         (asserted, "(Less) takes the constant 20"),
         (lambda m, x: compiled(tf.add)(m.items, table(OLD)), "(AddV2) does not take the new shape"),
@@ -247,6 +249,7 @@ def test_a_graph_that_does_not_fix_the_rows_grows_and_shrinks(serve):
     [
         (lambda m, x: through(m, tf.minimum(x, OLD - 1)), "takes the constant 19"),
         (lambda m, x: through(m, tf.minimum(floats(x) / 4, 4.75) * 4), "would take row 19 of 12"),
+        (lambda m, x: hashed(m, x, reserved=3), "would take row 19 of 12"),
         (lambda m, x: tf.gather(m.items, [3, 15]), "holds the id 15"),
         (lambda m, x: tf.math.top_k(m.items[:, 0], 15).indices, "(TopKV2) does not take"),
     ],
