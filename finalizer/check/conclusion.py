@@ -6,8 +6,8 @@ from finalizer.base.errors import CheckError, MismatchError
 from finalizer.base.progress import IN_REPORT, log
 from finalizer.check.coverage.gaps import unexercised
 from finalizer.check.reference.recording import Recording
-from finalizer.check.report import WITHIN_TOLERANCES, VerifyReport
-from finalizer.check.server_limits import failure_flags
+from finalizer.check.report import PARTLY_MATCHES, WITHIN_TOLERANCES, VerifyReport
+from finalizer.check.server_limits import JAX_VERSION, failure_flags
 
 _LISTED_FAULTS = 6
 
@@ -51,7 +51,9 @@ def conclude(
             )
         raise MismatchError("\n".join([heading, *lines]), report=report)
     reasons = {s.name: s.reason for s in report.signatures if s.status == "not verified"}
-    if for_serving and (fatal := [flag for flag in report.flags if flag.is_fatal]):
+    if report.on_tf_serving:  # It has just run the module.
+        report.flags = [flag for flag in report.flags if flag.kind != JAX_VERSION]
+    if fatal := [f for f in report.flags if f.is_fatal and (for_serving or f.kind == JAX_VERSION)]:
         lines = [f"{flag.signature or 'The graph'}: {flag.message}" for flag in fatal]
         raise CheckError("\n".join(["TF Serving would reject this model.", *lines]), report=report)
     if not any(each.status == "verified" for each in report.signatures):
@@ -62,7 +64,7 @@ def conclude(
         )
         heading = f"No signature could be checked{'' if lines else ': the model has none'}."
         raise CheckError("\n".join([heading, *lines, advice]), report=report)
-    agreement = WITHIN_TOLERANCES if is_lossy else "matches"
+    agreement = WITHIN_TOLERANCES if is_lossy else PARTLY_MATCHES if skipped else "matches"
     report.verdict = "serves" if report.reference is None else agreement
 
 

@@ -19,7 +19,7 @@ from finalizer.storage.saved_model import SavedModel
 
 _SECONDS, _SECONDS_FOR_ALL = 0.6, 2.0
 _CALLS = 30  # With fewer, a slow model's interval is too wide to show a modest gain.
-_SLOW_SECONDS = 0.25
+_QUICK_SECONDS = 0.025
 
 
 def add_latencies(
@@ -49,13 +49,12 @@ def add_latencies(
 def _time(
     probe: SignatureProbe, sessions: Mapping[str, SessionModel], max_seconds: float
 ) -> tuple[Arrays, Timings]:
-    """On the user's first request, or on the smallest if there is none or it is slow."""
-    smallest = min(probe.requests, key=request_size)
-    for session in sessions.values():
-        session.run(probe.name, smallest)  # A first run optimises the graph.
-    request = probe.requests[0] if probe.inputs == "given" else smallest
-    took = seconds_of(lambda: sessions["reference"].run(probe.name, request))
-    request = request if took < _SLOW_SECONDS else smallest
+    """On the user's request of median size, or on the smallest generated one."""
+    given = sorted(probe.requests[: probe.given], key=request_size)
+    request = given[len(given) // 2] if given else min(probe.requests, key=request_size)
     calls = {name: functools.partial(s.run, probe.name, request) for name, s in sessions.items()}
+    for call in calls.values():
+        call()  # A first run optimises the graph.
+    took = seconds_of(calls["reference"])
     seconds = min(max(_SECONDS, _CALLS * took), max_seconds)
-    return request, interleaved(calls, seconds, warm=took < _SLOW_SECONDS / 10)
+    return request, interleaved(calls, seconds, warm=took < _QUICK_SECONDS)

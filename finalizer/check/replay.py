@@ -15,7 +15,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
 from finalizer.base.errors import CheckError, InputError
-from finalizer.check import nan
 from finalizer.check.compare.verdict import Outcome, joined, judge
 from finalizer.check.reference.recording import Call, Recording, fresh_session
 from finalizer.check.reference.reruns import Reruns
@@ -59,13 +58,6 @@ class Replay:
         stops = {name for name in probes.keys() - self._servable if probes[name].writes_state}
         in_step = itertools.takewhile(lambda call: call.signature not in stops, recording.calls)
         self._sendable = [call for call in in_step if call.signature in self._servable]
-        self._nan_calls = [
-            Call(name, request, answer)
-            for name, probe in probes.items()
-            if has_changed and name in self._servable and not probe.twin_of
-            for request, answer in probe.with_nan
-        ]
-        self._nan_changes: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
 
     def on(self, servers: list[Server]) -> None:
         report = self._report
@@ -81,11 +73,6 @@ class Replay:
                 report.runtimes.append(server.description)
         report.on_tf_serving = bool(servers) and all(each.is_tf_serving for each in servers)
         report.onednn = list(dict.fromkeys(s for each in report.signatures for s in each.onednn))
-        report.flags += (
-            nan.nan_flag(name, set().union(*changes.values()), list(changes))
-            for name, changes in self._nan_changes.items()
-            if not any(each.name == name and each.status == "failed" for each in report.signatures)
-        )
 
     def _with_each_setting(self, server: Server) -> list[SignatureReport]:
         reports = self._with_own_setting(server)
@@ -121,7 +108,6 @@ class Replay:
     def _with_own_setting(self, server: Server) -> list[SignatureReport]:
         calls, servable, onednn = self._recording.calls, self._servable, onednn_is_on()
         with self._serving(server, self._model, onednn) as client:
-            with_nan = outcomes_of(self._nan_calls, lambda _: client)
             if is_here := server.session is not None:
                 outcomes = outcomes_of(
                     calls,
@@ -138,9 +124,6 @@ class Replay:
             with self._session() as session:
                 in_session = outcomes_of(needed, lambda _: session)
                 outcomes += [each for each in in_session if each.call.signature not in servable]
-        if not is_here and any(map(self._changed_by_nan, with_nan)):
-            with_nan = self._against_served_reference(server, onednn, with_nan)
-        self._note_nan(with_nan, onednn)
         reports = []
         for name, probe in self._probes.items():
             runtime = server.description if name in servable else IN_A_SESSION
@@ -159,7 +142,6 @@ class Replay:
             return first
         try:
             with self._serving(server, self._model, onednn) as client:
-                with_nan = outcomes_of(self._nan_calls, lambda _: client)
                 outcomes = outcomes_of(self._first_calls(), lambda _: client)
         except SettingUnavailableError as error:
             for report in first:
@@ -167,19 +149,26 @@ class Replay:
             return first
         second = {name: self._judge(name, outcomes, runtime, onednn) for name in names}
         if failed := [name for name in names if second[name].status == "failed"]:
-            again = self._against_served_reference(server, onednn, with_nan + outcomes)
+            again = self._against_served_reference(server, onednn, outcomes)
             for name in failed:
-                second[name] = self._judge(name, again[len(with_nan) :], runtime, onednn)
+                second[name] = self._judge(name, again, runtime, onednn)
                 if second[name].status != "failed":
                     second[name].notes.append(
                         "The reference itself answers differently with oneDNN on and off. "
                         "The model follows it."
                     )
-        # A reference that drops NaN with one setting may keep it with the other.
-        if any(self._changed_by_nan(o) or nan.drops_nan(o.answer or {}) for o in with_nan):
-            with_nan = self._against_served_reference(server, onednn, with_nan)
-        self._note_nan(with_nan, onednn)
+                elif self._neither_runs(name, outcomes, server, onednn):
+                    names.remove(name)
+                    next(each for each in first if each.name == name).notes.append(
+                        f"Like the reference, it does not run with oneDNN {_SETTINGS[onednn]}."
+                    )
         return [joined(each, second[each.name]) if each.name in names else each for each in first]
+
+    def _neither_runs(self, name: str, sent: list[Outcome], server: Server, onednn: bool) -> bool:
+        """As with channels first, for which only oneDNN has kernels on a CPU."""
+        known, place = self._recording.served_answers, (server.description, onednn)
+        own = (each for each in sent if each.call.signature == name)
+        return all(each.answer is None and known[place, each.call.key] is None for each in own)
 
     def _first_calls(self) -> list[Call]:
         """A setting changes kernels, not weights, so it needs no sweep of every table's rows."""
@@ -209,25 +198,13 @@ class Replay:
                 self._serving(server, self._reference, onednn) as client,
             ):
                 served = outcomes_of(missing, lambda _: client)
-            for each in served:  # A refusal there must not excuse the model's.
-                known[place, each.call.key] = each.answer or each.call.expected
-        return [
-            dataclasses.replace(
-                o, call=dataclasses.replace(o.call, expected=known[place, o.call.key])
-            )
+            known |= {(place, each.call.key): each.answer for each in served}
+        # A refusal of some requests there must not excuse the model's.
+        calls = (
+            dataclasses.replace(o.call, expected=known[place, o.call.key] or o.call.expected)
             for o in outcomes
-        ]
-
-    def _changed_by_nan(self, outcome: Outcome) -> set[str]:
-        call = outcome.call
-        return nan.changed_outputs(
-            self._probes[call.signature], call.expected or {}, outcome.answer
         )
-
-    def _note_nan(self, outcomes: list[Outcome], onednn: bool) -> None:
-        for outcome in outcomes:
-            if changed := self._changed_by_nan(outcome):
-                self._nan_changes[outcome.call.signature][_SETTINGS[onednn]] |= changed
+        return [dataclasses.replace(o, call=call) for o, call in zip(outcomes, calls, strict=True)]
 
     def _judge(
         self, name: str, outcomes: list[Outcome], runtime: str, onednn: bool

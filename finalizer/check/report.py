@@ -9,6 +9,7 @@ from finalizer.base.timing import Ratio
 
 NOT_EXERCISED_NOTE = "Not exercised by this signature"
 WITHIN_THRESHOLDS, WITHIN_TOLERANCES = "within thresholds", "within tolerances"
+PARTLY_MATCHES = "partly matches"
 
 
 @dataclass
@@ -48,11 +49,12 @@ class SignatureReport:
     speedup: Ratio | None = None
     timed_request: str = ""  # Its shapes.
     onednn: list[str] = field(default_factory=list)  # The settings that it ran with: "on", "off".
+    unusual_requests: int = 0  # Those sent besides `requests`: empty, ill-sized, non-finite.
 
 
 @dataclass
 class Flag:
-    """Something that TF Serving rejects though Python accepts it, or a change in where NaN goes."""
+    """Something that TF Serving rejects though Python accepts it, or a changed unusual answer."""
 
     kind: str
     signature: str | None
@@ -84,6 +86,7 @@ class Unexercised:
 class VerifyReport(Report):
     """`verdict` is "matches", "serves" (there was no other model to compare with) or "failed".
 
+    It is "partly matches" if some signature could not be run, and the others match.
     A model that has given up precision, as `reduced_precision` lists, never matches a reference
     that has not. It is "within thresholds" when made, and "within tolerances" in a later check.
     """

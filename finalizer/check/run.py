@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from finalizer.base.errors import CheckError, RequestError
@@ -21,12 +21,14 @@ from finalizer.check.report import Flag, VerifyReport
 from finalizer.check.running import replay_on_running
 from finalizer.check.server_limits import graph_flags, signature_flags
 from finalizer.check.tolerances import checked_tolerances
+from finalizer.check.unusual.sending import Serving
+from finalizer.check.unusual.trial import UnusualTrial
 from finalizer.inputs.read import read_inputs
 from finalizer.runtime.effects import writing_signatures
-from finalizer.runtime.meta_graph import reduced_precision_of, signatures_of
+from finalizer.runtime.meta_graph import is_finalized, reduced_precision_of, signatures_of
 from finalizer.runtime.session import Arrays
 from finalizer.serving.client import Client
-from finalizer.serving.servers import choose_servers
+from finalizer.serving.servers import Server, choose_servers
 from finalizer.storage.files import PathLike, as_path, is_local, local_copy
 from finalizer.storage.saved_model import SavedModel, Tags, open_saved_model
 
@@ -52,6 +54,7 @@ class Checker:
         self._options, self._tags = options, tags
         self._given: dict[str, list[Arrays]] | None = None
         self._recordings: dict[frozenset[str], Recording] = {}
+        self._trial: UnusualTrial | None = None
         self._warned: set[str] = set()
 
     def check(self, model: PathLike, label: str | None = None) -> Check:
@@ -73,13 +76,15 @@ class Checker:
             raise_differences(report)
             if has_changed := served.meta_graph.graph_def != source.meta_graph.graph_def:
                 for server in servers:
-                    server.prepare_other_setting()
+                    server.prepare()
             source = unpinned(source)
             recording = self._recording(source, served, reference is None)
             report.flags = _flags(served, recording, options.batching)
             replay = Replay(served, source, recording, chosen, report, has_changed)
             with _failing_with(report):
                 replay.on(servers)
+                if has_changed and all(each.status != "failed" for each in report.signatures):
+                    self._send_unusual(report, servers, served, source, recording, chosen)
             report.reduced_precision = reduced_precision_of(served.meta_graph)
             is_lossy = report.reduced_precision != reduced_precision_of(source.meta_graph)
             conclude(report, recording, options.for_serving, is_lossy)
@@ -87,6 +92,34 @@ class Checker:
                 add_latencies(report.signatures, recording.probes, source, served)
         warn(report, self._warned)
         return Check(report, list(_warmup_requests(recording, report)))
+
+    def _send_unusual(
+        self,
+        report: VerifyReport,
+        servers: list[Server],
+        model: SavedModel,
+        reference: SavedModel,
+        recording: Recording,
+        tolerances: Mapping[str, float],
+    ) -> None:
+        """A finalized model must answer these as its source does. Any other gets a warning."""
+        trial = self._trial = self._trial or UnusualTrial(recording.probes)
+        xla = any(flag.kind == "xla" for flag in report.flags)
+        for server in servers:
+            verified = {
+                each.name: each
+                for each in report.signatures
+                if (each.runtime, each.status) == (server.description, "verified")
+                and not recording.probes[each.name].twin_of
+            }
+            settings = {name: each.onednn for name, each in verified.items()}
+            faults = trial.faults(Serving(server, xla), model, reference, settings, tolerances)
+            for name, each in verified.items():
+                each.unusual_requests = trial.sent[name]
+                if name in faults and is_finalized(model.meta_graph):
+                    each.status, each.reason, each.outputs = "failed", faults[name], []
+                elif name in faults:
+                    report.flags.append(Flag("unusual_request", name, faults[name], is_fatal=False))
 
     def _recording(self, source: SavedModel, served: SavedModel, is_own: bool) -> Recording:
         # A model that writes state where its reference does not needs another order of calls.

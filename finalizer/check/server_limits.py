@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from finalizer.base.jax_versions import OLDER_MODULE_VERSION, OLDER_STABLEHLO, stablehlo_version
 from finalizer.check.reference.probing import SignatureProbe, batch_size, tells_of_missing_state
 from finalizer.check.report import Flag, SignatureReport
-from finalizer.runtime.effects import OLDER_MODULE_VERSION, PYTHON_OPS, is_compiled, needs_xla
+from finalizer.runtime.effects import PYTHON_OPS, is_compiled, needs_xla
 from finalizer.runtime.meta_graph import (
     called_functions,
     init_op_of,
+    is_finalized,
     is_pinned_elsewhere,
     needed_ops,
     nodes_behind,
@@ -22,6 +24,11 @@ from finalizer.runtime.op_libraries import is_custom
 
 _NO_PYTHON = "TF Serving runs no Python. Replace tf.py_function and tf.numpy_function with ops."
 _XLA = "It is XLA-compiled: start TF Serving with --xla_cpu_compilation_enabled."
+JAX_VERSION = "jax_version"
+_NEWER_MODULE = (
+    "`finalize` writes an older form if tf-finalizer[jax] is installed, unless the module is "
+    "sharded or needs a newer op. Otherwise check on a newer TF Serving (--server, --image)."
+)
 _REFUSED_MODULE = re.compile(r"XlaCallModuleOp with version (\d+) is not supported by .*?<= (\d+)")
 # How the names begin of the ops that the official build adds: Decision Forests', then TF Text's.
 _ADDED_OPS = (
@@ -70,36 +77,37 @@ def graph_flags(meta_graph: Any) -> Iterator[Flag]:
             yield Flag("python_op", name, f"It runs {ops[0]}: {_NO_PYTHON}", is_fatal=True)
         if uses_xla(nodes):
             yield Flag("xla", name, _XLA, is_fatal=False)
-        versions = (node.attr["version"].i for node in nodes if node.op == "XlaCallModule")
-        if (version := max(versions, default=0)) > OLDER_MODULE_VERSION:
-            message = (
-                f"Its JAX module has version {version}, and TF Serving 2.19 takes at most "
-                f"{OLDER_MODULE_VERSION}. {_older_module(OLDER_MODULE_VERSION)}"
-            )
-            yield Flag("jax_version", name, message, is_fatal=False)
+        modules = (node for node in nodes if node.op == "XlaCallModule")
+        if cause := next(filter(None, (_why_too_new(each, meta_graph) for each in modules)), None):
+            yield Flag(JAX_VERSION, name, f"{cause} {_NEWER_MODULE}", is_fatal=True)
+
+
+def _why_too_new(node: Any, meta_graph: Any) -> str | None:
+    """A plain export's StableHLO may be newer in name alone. `finalize` has tried an older one."""
+    if (version := node.attr["version"].i) > OLDER_MODULE_VERSION:
+        most = OLDER_MODULE_VERSION
+        return f"Its JAX module has version {version}, and TF Serving 2.19 takes at most {most}."
+    written = stablehlo_version(node.attr["module"].s) if is_finalized(meta_graph) else None
+    if written and _numbers(written) > _numbers(OLDER_STABLEHLO):
+        return (
+            f"Its JAX module is StableHLO {written}, and TF Serving 2.19 reads {OLDER_STABLEHLO}."
+        )
+    return None
+
+
+def _numbers(version: str) -> list[int]:
+    return list(map(int, version.split(".")))
 
 
 def refused_module(error: str) -> str | None:
     """The cause and the fix, if a server's error says that a JAX module is too new for it."""
     if "Cannot deserialize computation" in error:
-        return (
-            "This server cannot read the JAX module, whose StableHLO is newer than its own. "
-            "`finalize` writes an older one where it can, if tf-finalizer[jax] is installed. "
-            "Otherwise export with an older JAX, or use a newer server."
-        )
-    if not (found := _REFUSED_MODULE.search(error)):
+        cause = "This server cannot read the JAX module, whose StableHLO is newer than its own."
+    elif found := _REFUSED_MODULE.search(error):
+        cause = f"The JAX module has version {found[1]}, and this server takes at most {found[2]}."
+    else:
         return None
-    return (
-        f"The JAX module has version {found[1]}, and this server takes at most {found[2]}. "
-        f"{_older_module(int(found[2]))}"
-    )
-
-
-def _older_module(version: int) -> str:
-    return (
-        f"Export it again with JAX_EXPORT_CALLING_CONVENTION_VERSION={version} in the "
-        "environment, or use a newer server."
-    )
+    return f"{cause} {_NEWER_MODULE}"
 
 
 def signature_flags(probe: SignatureProbe, *, batching: bool) -> Iterator[Flag]:

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 import typer
 
-from finalizer.check.report import NOT_EXERCISED_NOTE, OutputReport, SignatureReport, VerifyReport
+from finalizer.check.report import (
+    NOT_EXERCISED_NOTE,
+    PARTLY_MATCHES,
+    OutputReport,
+    SignatureReport,
+    VerifyReport,
+)
 from finalizer.cli.page import WIDTH, Page
 
 _MAX_ROWS = 6
@@ -63,8 +69,8 @@ def _verdict(report: VerifyReport) -> str:
         return "The check failed."
     names = {each.name for each in report.signatures}
     count = f"{len(names) - len(report.not_verified)} of {len(names)} signatures verified"
-    if report.verdict == "matches":
-        return f"The model matches {report.reference} ({count})."
+    if report.verdict in ("matches", PARTLY_MATCHES):
+        return f"The model {report.verdict} {report.reference} ({count})."
     if report.verdict != "serves":
         lost = (
             f", with {' and '.join(report.reduced_precision)}," if report.reduced_precision else ""

@@ -50,6 +50,8 @@ def _verdict(report: FinalizeReport) -> str:
         after = max(0, report.source_bytes + report.bytes_added - report.bytes_dropped)
     share = f"about {min(report.work_saved, 0.99):.0%}"
     work = f"{share if report.work_saved >= _NEGLIGIBLE else 'under 1%'} of a request's work"
+    if report.unpriced:
+        work = f"an unknown share of a request's work, as {report.unpriced[0]} hides its own"
     sizes = f"{size_text(report.source_bytes)} -> {size_text(after)}"
     if report.destination is None:
         return f"Would save {work}; {sizes}; not checked (a dry run)."

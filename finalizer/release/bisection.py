@@ -61,6 +61,10 @@ class Bisection:
                 what += ", so that rewrite is left out"
             self.notes.append(f"The check failed with {what}. {cause}")
             trial = self._try(decisions)
+        decisions = trial.rewritten.decisions
+        unchecked = frozenset(trial.check.report.not_verified if trial.check else ())
+        if unchecked - decisions.unchecked and not self._rewriter.options.exact:
+            return self.run(dataclasses.replace(decisions, unchecked=unchecked))
         return trial
 
     def _first_fault(self, failed: Trial) -> Site:

@@ -73,6 +73,8 @@ def build_and_check(
         if isinstance(checked := trial.error.report, VerifyReport):
             trial.error.report = report_of(source, trial.rewritten.changes, None, checked, notes)
         raise trial.error
+    if unchecked := ", ".join(sorted(trial.rewritten.decisions.unchecked)):
+        notes.append(f"The check could not run {unchecked}, so only exact rules rewrote that.")
     if options.tune:
         requests = read_inputs(checks.inputs, signatures_of(source.meta_graph))
         trial, tuning = Tuner(rewriter, checker, tags, folder, label).run(trial, requests)

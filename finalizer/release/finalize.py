@@ -27,6 +27,7 @@ from finalizer.rewrite.pipeline import rewrite
 from finalizer.storage import files
 from finalizer.storage.files import PathLike
 from finalizer.storage.saved_model import Tags, open_saved_model
+from finalizer.storage.version_record import record_check
 from finalizer.storage.versions import contains
 
 
@@ -139,6 +140,8 @@ def finalize(
             report, _ = build_and_check(
                 new.model, staged, options, checks if verify else None, label=target
             )
+        if report.check:
+            record_check(staged, report.check.verdict, report.check.runtimes)
         try:
             files.move_into_place(staged, target)
         except FileExistsError:

@@ -16,7 +16,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import Partial
 
 ROLE, OPAQUE = "choice", "opaque"
-_GENERAL, _QUICK = 0, 1  # Among a choice's inputs, and among a Switch's outputs.
+_GENERAL, _QUICK, _TEST = range(3)  # Among a choice's inputs, and among a Switch's outputs.
 
 
 def choose(graph: Graph, build: Builder, test: Tensor, quick: Tensor, general: Tensor) -> Tensor:
@@ -49,9 +49,9 @@ def copies(
     return made
 
 
-def general_end(graph: Graph, node: Node) -> Node | None:
-    """If the node is a choice, the last node of its general way."""
-    return graph[node.inputs[_GENERAL]] if node.role == ROLE else None
+def unpriced_ends(graph: Graph, node: Node) -> list[Node]:
+    """If the node is a choice, the last nodes of its general way and of its test, which is tiny."""
+    return [graph[node.inputs[each]] for each in (_GENERAL, _TEST)] if node.role == ROLE else []
 
 
 def usually_run(graph: Graph, roots: Iterable[str], stop: Collection[str] = ()) -> list[Node]:
@@ -75,7 +75,7 @@ def lower(graph: Graph) -> None:
     opaques = [node.name for node in graph.nodes.values() if node.role == OPAQUE]
     live = graph.descendants([*graph.fed, *opaques])
     for choice in reversed(_choices(graph)):
-        build, test = Builder(graph, choice), choice.inputs[2]
+        build, test = Builder(graph, choice), choice.inputs[_TEST]
         ways = [{n.name: n for n in _only_for(graph, choice, way)} for way in (_GENERAL, _QUICK)]
         switches: dict[Tensor, str] = {}
         results = []

@@ -34,7 +34,8 @@ class Decisions:
 
     `preferred` sites are rewritten though the cost model is against it. `judged` are the
     signatures whose loss of precision is being measured. Without any, no lossy pass runs.
-    `broken` rules raised an error, and are not run again.
+    `broken` rules raised an error, and are not run again. `unchecked` are the signatures that the
+    check cannot run, which get exact rules only.
     """
 
     vetoes: Mapping[Site, str] = field(default_factory=dict)
@@ -43,6 +44,7 @@ class Decisions:
     preferred: frozenset[Site] = frozenset()
     judged: frozenset[str] = frozenset()
     broken: Mapping[str, str] = field(default_factory=dict)
+    unchecked: frozenset[str] = frozenset()
 
     def objection(self, site: Site) -> str | None:
         if self.only is not None and site.rule != CACHE and site not in self.only:

@@ -45,7 +45,8 @@ def explain(
     outputs = (name for names in model.outputs.values() for name in names)
     run = [node for node in choices.usually_run(graph, outputs) if node.name in remaining]
     after = workspace.requests[0].work(run).seconds
-    before = source_work.seconds if all(cost.is_priced(graph, node) for node in run) else 0
+    unpriced = sorted({node.label for node in run if not cost.is_priced(graph, node)})
+    before = 0 if unpriced else source_work.seconds
     return Changes(
         exact=workspace.options.exact,
         cached=cached,
@@ -58,6 +59,7 @@ def explain(
         budget_bytes=workspace.budget,
         unpinned=model.unpinned,
         work_saved=round(max(0.0, 1 - after / before), 4) if before else 0.0,
+        unpriced=unpriced,
         reduced_precision=list(workspace.reduced_precision),
     )
 

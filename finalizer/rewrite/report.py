@@ -38,9 +38,9 @@ class Changes:
     """`dropped` are the source's checkpoint entries that the result does not hold.
 
     `unpinned` are the devices that nodes were pinned to, and that a CPU server lacks. `work_saved`
-    is the share of a small request's time that the cost model expects to go, or 0 where a loop, a
-    branch or a call hides work from it. `reduced_precision` is what the model has given up, such
-    as "int8 tables".
+    is the share of a small request's time that the cost model expects to go, or 0 where loops,
+    branches or calls hide work from it: `unpriced` names those. `reduced_precision` is what the
+    model has given up, such as "int8 tables".
     """
 
     exact: bool
@@ -54,4 +54,5 @@ class Changes:
     budget_bytes: int
     unpinned: list[str]
     work_saved: float
+    unpriced: list[str]
     reduced_precision: list[str]

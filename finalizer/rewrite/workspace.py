@@ -43,6 +43,7 @@ class Workspace:
         self.sites: dict[Site, None] = {}
         self.close_calls: dict[Site, None] = {}
         self.relied_on: set[str] = set()
+        self.is_rounding = False  # Whether the pass that runs may change a value.
         self.reduced_precision = dict.fromkeys(reduced_precision_of(model.source.meta_graph))
         self.selection = Selection.resolve(model, options)
         self.resources = classify_resources(model)
@@ -83,7 +84,7 @@ class Workspace:
             if gone.origin in self.selection.forced:
                 self.selection.forced.add(kept.origin)
         self.fixed &= graph.nodes.keys()
-        self._forget("steps", "request_work")
+        self._forget("steps", "request_work", "kept_exact")
 
     def forget_shapes(self) -> None:
         """For a pass that gives an existing tensor's name to another value."""
@@ -117,6 +118,12 @@ class Workspace:
     @cached_property
     def steps(self) -> dict[str, str]:
         return sensitivity.steps_reached(self.graph)
+
+    @cached_property
+    def kept_exact(self) -> set[str]:
+        """The nodes that an unchecked signature runs."""
+        outputs = self.model.outputs
+        return self.graph.ancestors(n for each in self.decisions.unchecked for n in outputs[each])
 
     @cached_property
     def requests(self) -> list[cost.Request]:
@@ -156,6 +163,7 @@ class Workspace:
             self.is_fixed(node.tensor)
             or node.name in self.graph.anchors
             or node.role == choices.ROLE
+            or (self.is_rounding and node.name in self.kept_exact)
             or node.origin in self.selection.forbidden
             or ops.is_compiled(node.proto, self.graph.functions)
         )

@@ -13,7 +13,6 @@ from finalizer.runtime.meta_graph import reachable_nodes, signatures_of
 from finalizer.runtime.private import op_definition
 from finalizer.runtime.protos import types_pb2
 
-OLDER_MODULE_VERSION = 9  # The newest version of XlaCallModule that TF Serving 2.19 takes.
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 FILE_READS = frozenset({"ReadFile", "MatchingFiles", "ImmutableConst", "GenerateVocabRemapping"})
 VARIABLE_READS = frozenset(

@@ -18,6 +18,7 @@ _TRAIN_SIGNATURE = "__saved_model_train_op"
 INIT_COLLECTION = "saved_model_main_op"
 ASSETS_COLLECTION = "saved_model_assets"
 # The number is the format's version. The value lists phrases such as "int8 tables".
+INPUT_CHECK = "shape_of_input"  # How the names begin of the nodes that refuse an input's shape.
 PRECISION_COLLECTION = "finalizer/reduced_precision/1"
 _ONLY_CPU = tf.DeviceSpec(job="localhost", replica=0, task=0, device_type="CPU", device_index=0)
 
@@ -103,6 +104,16 @@ def assets_of(meta_graph: Any) -> dict[str, str]:
         packed = meta_graph.collection_def[ASSETS_COLLECTION].any_list.value
         assets = [meta_graph_pb2.AssetFileDef.FromString(item.value) for item in packed]
     return {asset.tensor_info.name: asset.filename for asset in assets}
+
+
+def is_finalized(meta_graph: Any) -> bool:
+    """Whether some release of finalizer wrote the graph.
+
+    TensorFlow's own exports list their ops beside its version, and ours keep only the version.
+    """
+    info, names = meta_graph.meta_info_def, (node.name for node in meta_graph.graph_def.node)
+    has_cache = any(name.startswith("cached/") for name in names)
+    return not info.HasField("stripped_op_list") and bool(info.tensorflow_version or has_cache)
 
 
 def reduced_precision_of(meta_graph: Any) -> list[str]:

@@ -134,10 +134,15 @@ def as_array(value: Any) -> Array:
     return np.array(value, dtype=object) if isinstance(value, bytes) else np.asarray(value)
 
 
-def plain_config() -> tf.compat.v1.ConfigProto:
-    """For graphs that run once on the CPU: optimising them would cost more than it saves."""
+def without_grappler() -> tf.compat.v1.ConfigProto:
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
+def plain_config() -> tf.compat.v1.ConfigProto:
+    """For graphs that run once on the CPU: optimising them would cost more than it saves."""
+    config = without_grappler()
     config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
     return config
 

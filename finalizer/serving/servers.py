@@ -18,9 +18,9 @@ from finalizer.base.arguments import Names, as_names
 from finalizer.base.errors import CheckError, InputError, RequestError
 from finalizer.base.progress import log
 from finalizer.runtime.private import onednn_is_on
-from finalizer.runtime.session import SessionModel, server_environment
+from finalizer.runtime.session import SessionModel, server_environment, without_grappler
 from finalizer.serving.client import Client
-from finalizer.serving.embedded.worker import serving_here, worker
+from finalizer.serving.embedded.worker import Load, serving_here, worker
 from finalizer.serving.launch import containers
 from finalizer.serving.launch.process import (
     CHECK_TIMEOUT_SECONDS,
@@ -56,22 +56,26 @@ class Server(abc.ABC):
         *,
         xla: bool = False,
         onednn: bool | None = None,
+        grappler: bool = True,
+        apart: bool = False,
     ) -> AbstractContextManager[Client]:
         """Serves a local SavedModel until the block ends. Raises CheckError if it cannot.
 
-        `onednn` turns oneDNN on or off. None leaves it to the server.
+        `onednn` turns oneDNN on or off. None leaves it to the server. With `apart`, the model runs
+        in another process than this one, which it may then end.
         """
         folder = os.path.abspath(as_path(model_folder))
         if not os.path.isdir(folder):
             raise InputError(f"{model_folder} is not a local folder, so no server can load it.")
-        return self._serve(folder, ",".join(sorted(parse_tags(tags))), xla, onednn)
+        load = Load(folder, ",".join(sorted(parse_tags(tags))), xla, grappler)
+        return self._serve(load, onednn, apart)
 
-    def prepare_other_setting(self) -> None:  # noqa: B027
-        """Gets ready, in the background, to serve with oneDNN set unlike in this process."""
+    def prepare(self) -> None:  # noqa: B027
+        """Gets ready, in the background, to serve in other processes."""
 
     @abc.abstractmethod
     def _serve(
-        self, folder: str, tags: str, xla: bool, onednn: bool | None
+        self, load: Load, onednn: bool | None, apart: bool
     ) -> AbstractContextManager[Client]: ...
 
 
@@ -84,17 +88,19 @@ class EmbeddedServer(Server):
     kind = "embedded"
     description = f"finalizer's embedded server (TensorFlow {tf.__version__})"
 
-    def prepare_other_setting(self) -> None:
-        worker().start()
+    def prepare(self) -> None:
+        for onednn in (True, False):
+            worker(onednn).start()
 
     @contextlib.contextmanager
-    def _serve(self, folder: str, tags: str, xla: bool, onednn: bool | None) -> Iterator[Client]:
+    def _serve(self, load: Load, onednn: bool | None, apart: bool) -> Iterator[Client]:
+        onednn = onednn_is_on() if onednn is None else onednn
         with contextlib.ExitStack() as stack:
-            if onednn in (None, onednn_is_on()):
-                address, self.session = stack.enter_context(serving_here(folder, tags, xla))
+            if onednn == onednn_is_on() and not apart:
+                address, self.session = stack.enter_context(serving_here(load))
                 stack.callback(setattr, self, "session", None)
             else:
-                address = stack.enter_context(worker().serving(folder, tags, xla))
+                address = stack.enter_context(worker(onednn).serving(load))
             yield stack.enter_context(_check_client(address, "model"))
 
 
@@ -116,23 +122,32 @@ class ExternalServer(Server):
     def _scratch_parent(self) -> str | None:
         return None
 
-    def _batching_flags(self, base_path: str, seen_as: str) -> list[str]:
-        """The file lies beside the version, where a container sees it too."""
-        if not self.batching_config:
-            return []
-        (path := Path(base_path, "batching.config")).write_text(self.batching_config)
-        path.chmod(0o644)
-        return ["--enable_batching=true", f"--batching_parameters_file={seen_as}/{path.name}"]
+    def _seen_as(self, base_path: str) -> str:
+        return base_path
+
+    def _config_flags(self, base_path: str, load: Load) -> list[str]:
+        """The files lie beside the version, where a container sees them too."""
+        texts = {
+            "batching_parameters_file": self.batching_config,
+            "tensorflow_session_config_file": "" if load.grappler else str(without_grappler()),
+        }
+        flags = ["--enable_batching=true"] if self.batching_config else []
+        for flag in filter(texts.get, texts):
+            (path := Path(base_path, f"{flag}.config")).write_text(texts[flag])
+            path.chmod(0o644)
+            flags.append(f"--{flag}={self._seen_as(base_path)}/{path.name}")
+        return flags
 
     @contextlib.contextmanager
-    def _serve(self, folder: str, tags: str, xla: bool, onednn: bool | None) -> Iterator[Client]:
+    def _serve(self, load: Load, onednn: bool | None, apart: bool) -> Iterator[Client]:
+        folder = load.folder
         # Under a name of its own, no other server that took the port can answer for this model.
         name = f"finalizer-{uuid.uuid4().hex[:12]}"
         flags = [
             "--max_num_load_retries=0",
             "--grpc_channel_arguments=grpc.so_reuseport=0",
-            f"--saved_model_tags={tags}",
-            *(["--xla_cpu_compilation_enabled=true"] if xla else []),
+            f"--saved_model_tags={load.tags}",
+            *(["--xla_cpu_compilation_enabled=true"] if load.xla else []),
             *self.flags,
         ]
         with scratch_folder(self._scratch_parent()) as scratch:
@@ -140,6 +155,7 @@ class ExternalServer(Server):
                 os.mkdir(base_path := os.path.join(scratch, name))
                 os.chmod(base_path, 0o755)
                 environment = server_environment(onednn)
+                flags += self._config_flags(base_path, load)
                 process, address = self._process(folder, base_path, name, flags, environment)
             except (OSError, tf.errors.OpError) as error:
                 raise CheckError(f"Cannot prepare {folder} for {self._place}: {error}") from error
@@ -176,7 +192,6 @@ class BinaryServer(ExternalServer):
         scratch = os.path.dirname(base_path)
         socket = os.path.join(scratch, "grpc")
         model = [f"--model_name={name}", f"--model_base_path={base_path}"]
-        flags = [*flags, *self._batching_flags(base_path, base_path)]
         # A socket, since TF Serving opens any port on every interface.
         start = [*self._command, "--port=0", f"--grpc_socket_path={socket}", *model, *flags]
         return ServerProcess(start, scratch, environment=environment), f"unix:{socket}"
@@ -189,12 +204,14 @@ class ContainerServer(ExternalServer):
         super().__init__(f"container {image} ({os.path.basename(engine)})")
         self.engine, self.image = engine, image
 
+    def _seen_as(self, base_path: str) -> str:
+        return f"/models/{os.path.basename(base_path)}"
+
     def _process(
         self, folder: str, base_path: str, name: str, flags: list[str], environment: dict[str, str]
     ) -> tuple[ServerProcess, str]:
         containers.stage_readable(folder, os.path.join(base_path, "1"))
         port = free_port()
-        flags = [*flags, *self._batching_flags(base_path, f"/models/{name}")]
         start = containers.run_command(
             self.engine, self.image, name, port, base_path, flags, environment
         )

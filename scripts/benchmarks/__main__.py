@@ -32,7 +32,7 @@ WORKLOADS = (
 )
 WORKLOADS |= jax_models.WORKLOADS
 COSTS = costs.COSTS | precision.COSTS
-PARTS = [*WORKLOADS, *COSTS, "mutations"]
+PARTS = [*WORKLOADS, *COSTS, "rule-sizes", "mutations"]
 
 parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
 parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
@@ -86,5 +86,9 @@ for part in (part for part in parts if part in COSTS):
         rows += COSTS[part](Path(scratch))
 if rows:
     print(presenting.table(["Measure", "Result"], rows))
+for setting in arguments.onednn if "rule-sizes" in parts else ():
+    print(f"Each rule's time over its source's, less 20 µs, with oneDNN {setting}:\n", flush=True)
+    environment = os.environ | server_environment(onednn=setting == "on")
+    subprocess.run([sys.executable, "-m", "benchmarks.rule_sizes"], env=environment, check=True)
 if "mutations" in parts:
     print(mutations.report(arguments.server))

@@ -11,7 +11,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass
 from finalizer.rewrite.passes.fold import matrix_chains
 from finalizer.rewrite.passes.hoist import modules
-from finalizer.rewrite.passes.lower import keep_nan
+from finalizer.rewrite.passes.lower import barriers, keep_nan
 from finalizer.rewrite.passes.order import PASSES
 
 from .judging import difference, is_garbage
@@ -19,8 +19,8 @@ from .programs import Program
 from .requests import nudged, requests_for
 from .runner import Runner
 
-# The first changes nothing. The second needs JAX, and has random programs of its own.
-_NOT_FUZZED = (keep_nan.MARK, modules.PASS)
+# The first two change nothing. The last needs JAX, and has random programs of its own.
+_NOT_FUZZED = (keep_nan.MARK, barriers.MARK, modules.PASS)
 
 
 @dataclass(frozen=True)

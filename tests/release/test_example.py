@@ -19,7 +19,7 @@ def test_the_day_after_the_export(tmp_path, monkeypatch, capsys):
     assert printed["Refreshed"] == "seen (4100, 32), items (4100, 32), items.txt (4100,)"
     assert 90 < int(printed["Against Monday"].partition("%")[0]) < 100
     assert int(printed["With int8 tables"].partition("%")[0]) < 70
-    assert printed["Version 2"] == "serves, int8 tables, rolled back"
+    assert printed["Version 2"] == "within thresholds, int8 tables, rolled back"
 
     def recommended(version):
         model = tf.saved_model.load(str(folder / "served" / str(version)))

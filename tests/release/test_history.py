@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 
 import pytest
 
+import finalizer
 from finalizer import InputError, publish, rollback, versions
 from finalizer.release import history
 from finalizer.storage.version_record import RECORD_FILE, record_check
@@ -143,3 +144,9 @@ def test_an_object_store(exported):
     for name in MODELS[:2]:
         publish(exported(name), base, verify=False)
     assert (rollback(base).version, newest_model(base)) == (f"{base}/3", "product")
+
+
+def test_a_model_that_finalize_matched_is_recorded_so(exported, tmp_path):
+    finalizer.finalize(exported("product"), tmp_path / "finalized", server="embedded")
+    publish(tmp_path / "finalized", tmp_path / "base", server="embedded")
+    assert versions(tmp_path / "base").versions[0].check == "matches"

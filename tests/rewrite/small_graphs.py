@@ -10,6 +10,7 @@ from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.load import load_model
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.workspace import Workspace
+from finalizer.runtime.session import SessionModel
 from finalizer.storage.saved_model import SavedModel
 from tests.small_models import weights
 
@@ -61,6 +62,10 @@ class SmallGraph:
 
     @property
     def live_ops(self):
+        return [node.op for node in self.usual_nodes]
+
+    @property
+    def usual_nodes(self):
         """What a usual request runs for its answer, in order: no choice's test or general way."""
         graph, needed = self.workspace.graph, set(self.workspace.graph.anchors)
         for node in reversed(graph.order()):
@@ -68,7 +73,7 @@ class SmallGraph:
                 is_choice = node.role == choices.ROLE
                 needed.update([node.inputs[1].node] if is_choice else node.sources())
         nodes = self.workspace.live_nodes(enclosed=True)
-        return [each.op for each in nodes if each.name in needed and each.role != choices.OPAQUE]
+        return [each for each in nodes if each.name in needed and each.role != choices.OPAQUE]
 
     @property
     def choices(self):
@@ -107,9 +112,9 @@ class SmallGraph:
         return source, graph.to_graph_def(source.versions)
 
     def _run(self, graph_def, fed):
-        with tf.Graph().as_default(), v1.Session() as session:
-            tf.graph_util.import_graph_def(graph_def, name="")
-            signature = self.source.signature_def["serving_default"]
-            outputs = {key: port.name for key, port in signature.outputs.items()}
-            values = session.run(outputs, {signature.inputs[k].name: v for k, v in fed.items()})
-        return {key: np.asarray(value) for key, value in values.items()}
+        """As a server does, with no check of shapes."""
+        meta_graph = v1.MetaGraphDef(graph_def=graph_def, signature_def=self.source.signature_def)
+        with SessionModel("", meta_graph) as model:
+            ports = model.signatures["serving_default"].inputs
+            cast = {k: np.asarray(v, ports[k].dtype.as_numpy_dtype) for k, v in fed.items()}
+            return model.run("serving_default", cast)

@@ -78,7 +78,7 @@ def test_it_declines(rule, build):
 
 def test_a_swish_of_one_pixel_is_not_left_to_onednn(rewritten):
     x = np.float32([[-np.inf], [-200], [-1], [0], [1], [200], [np.nan]]) * weights(7, 4) ** 2
-    outcome = rewritten({}, lambda m, x: tf.nn.silu(layer(x, 1)), {"x": x[:, None, None]})
+    outcome = rewritten({}, lambda m, x: tf.nn.silu(layer(pooled(x), 1)), {"x": x[:, None, None]})
     assert outcome.count("Swish", "Sigmoid", "Conv") == 0
 
 
@@ -113,10 +113,11 @@ def test_a_stride_stays(build):
     assert SmallGraph(build, x=[None, 32, 32, 4]).after(early_strides.PASS).changed == [False]
 
 
-def test_an_image_of_another_size_is_refused_and_not_padded_otherwise(rewritten):
+def test_an_image_that_same_would_pad_otherwise_keeps_its_own_padding(rewritten):
     outcome = rewritten({}, lambda m, x: depthwise(pad(x, 0, 1), 2), {"x": weights(1, 6, 6, 4)})
-    with pytest.raises(tf.errors.InvalidArgumentError, match="size_of_the_signature"):
-        outcome.model.run("serving_default", {"x": weights(1, 7, 7, 4)})
+    for size, pads in [((6, 6), 0), ((10, 4), 0), ((7, 6), 1), ((6, 9), 1)]:
+        outcome.assert_same(request := {"x": weights(2, *size, 4)})
+        assert outcome.count("Pad", request=request) == pads
 
 
 def test_a_scale_of_zero_stays_before_the_kernel(rewritten):

@@ -45,8 +45,7 @@ def test_it_runs_on_plain_ops(shape, kernel, settings, op, count):
     assert graph.live_ops.count(op) == count
     assert not graph.workspace.graph.functions_used(graph.workspace.graph.nodes.values())
     graph.assert_same(x=weights(2, *shape))
-    # Only the rows: oneDNN's convolutions give an empty batch the shape of their input.
-    assert [len(each["y"]) for each in graph.answers(x=weights(0, *shape))] == [0, 0]
+    graph.assert_same(x=weights(0, *shape))
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,8 @@ def test_a_request_only_looks_up(rewritten, monkeypatch, case):
     outcome = rewritten(VARIABLES, TABULATED[case], IDS)
     assert RULE in outcome.rules
     plumbing = {"NoOp", "Const", "_Arg", "_Retval", "Identity", "IdentityN", "StridedSlice"}
+    plumbing |= {"PlaceholderWithDefault", "EnsureShape"}  # The check of the input's rank.
+    plumbing |= {"Reshape", "Min", "Max", "GreaterEqual", "Less", "LogicalAnd", "Assert"}  # Of ids.
     assert set(outcome.executed()) - plumbing <= {"VarHandleOp", "ResourceGather", "GatherV2"}
     outcome.assert_same({"ids": np.arange(304).reshape(38, 8)[::-1] % 300})
     outcome.assert_same({"ids": np.full((1, 8), 299)})

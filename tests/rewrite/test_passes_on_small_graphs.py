@@ -24,7 +24,11 @@ CASES = {
         ["StridedSlice", "Einsum"],
     ),
     "low rank": (low_rank, lambda x: x @ (weight(128, 2) @ weight(2, 4000)), ["MatMul", "MatMul"]),
-    "matrix chain": (matrix_chains, lambda x: x @ weight(128, 8) @ weight(8, 4), ["MatMul"]),
+    "matrix chain": (
+        matrix_chains,
+        lambda x: x @ weight(128, 8) @ weight(8, 4),
+        ["Sub", "AddV2", "MatMul"],
+    ),
     "per-id table": (
         id_tables,
         lambda x: tf.tanh(tf.gather(weight(128, 4), ids(x))),
@@ -95,7 +99,10 @@ STEPS = {
     "FakeQuant": lambda y: tf.quantization.fake_quant_with_min_max_args(y, 0, 6),
     "Bucketize": lambda y: tf.raw_ops.Bucketize(input=y, boundaries=[0.0, 1.0]),
     "Equal": lambda y: tf.equal(y, 1.0),
-    "Floor in cond": lambda y: tf.cond(y[0, 0] > 0, lambda: tf.floor(y), lambda: y),
+    "Greater at": lambda y: y > 0.9,
+    "LessEqual": lambda y: tf.where(y <= 0, 1.0, y),
+    "Sign": tf.sign,
+    "Floor in cond": lambda y: tf.cond(tf.size(y) > 0, lambda: tf.floor(y), lambda: y),
 }
 
 
@@ -107,6 +114,15 @@ def test_a_rounding_pass_declines_ahead_of_a_step(name, step):
     small = SmallGraph(lambda x: STEPS[step](inner(build(x)) + x[:, :1]), x=[None, 128])
     assert small.after(module.PASS).changed == [False]
     assert f"its result reaches {step}" in small.reasons
+
+
+@pytest.mark.parametrize(
+    "bend",
+    [lambda y: tf.where(y > 0, y, 0.1 * y), lambda y: tf.where(y <= 0, 2 * tf.nn.elu(y), y)],
+)
+def test_a_comparison_that_only_bends_a_curve_is_no_step(bend):
+    small = SmallGraph(lambda x: bend(x @ weight(4, 4) * weight(4)), x=[None, 4])
+    assert small.after(scale_shift.PASS).changed == [True]
 
 
 def test_a_step_on_another_path_or_on_a_shape_declines_nothing():

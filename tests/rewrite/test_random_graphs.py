@@ -11,14 +11,9 @@ import tensorflow as tf
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.output import constants
-from finalizer.rewrite.passes.base import Editor, Pass
-from finalizer.rewrite.passes.hoist import modules
-from finalizer.rewrite.passes.lower import activations, flat_products, head_transposes, keep_nan
+from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.passes.lower import kernel_layout as layout
-from finalizer.rewrite.passes.order import PASSES
-from finalizer.rewrite.passes.rates import one_hot, shared_parts
 from tests.rewrite.outcome import Outcome
 from tests.small_models import save_graph, save_module, spec, weights
 
@@ -63,94 +58,6 @@ def batch_norm(c, a, b):
     return tf.nn.batch_normalization(y, c.m.w0[0], c.m.w1[0] ** 2, c.m.w2[0], b[0], 0.5)
 
 
-def without_twos(c):
-    ids = tf.cast(c.ids[:, None], tf.int64)
-    places = tf.where(tf.not_equal(ids, 2))
-    return tf.SparseTensor(places, tf.gather_nd(ids, places), tf.shape(ids, tf.int64))
-
-
-def embedding_column(c, a, b):
-    parts = [c.weight()[:2], c.weight()[:2]]
-    return a * tf.nn.safe_embedding_lookup_sparse(parts, without_twos(c))
-
-
-def indicator_column(c, a, b):
-    ids = tf.sparse.to_dense(without_twos(c), -1)
-    return a * tf.reduce_sum(tf.one_hot(ids, SIZE, dtype=tf.float64), -2)
-
-
-def wide_and_deep(c, a, b):
-    words = [tf.as_string(c.ids * factor) for factor in range(1, SIZE + 1)]
-    ids = [tf.strings.to_hash_bucket_fast(word, SIZE - i % 2) for i, word in enumerate(words)]
-    deep = tf.concat([tf.gather(c.weight()[:, :1], each) for each in ids], 1)
-    return a * deep + tf.add_n([tf.gather(c.weight(), each) for each in ids])
-
-
-def image(a):
-    return tf.reshape(a, [1, 2, 2, SIZE])
-
-
-def convolved(c, x):
-    return tf.nn.conv2d(x, c.weight()[None, None], 1, "SAME")
-
-
-def grouped(c, a, b):
-    convolve = tf.function(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), jit_compile=True)
-    return convolve(image(a), tf.reshape(c.weight(), [2, 2, 1, SIZE]))
-
-
-def padded(c, a, b):
-    x = tf.pad(image(a), [[0, 0], [0, 1], [0, 1], [0, 0]])
-    return tf.nn.depthwise_conv2d(x, tf.reshape(c.weight(), [2, 2, SIZE, 1]), [1] * 4, "VALID")
-
-
-def layer_norm(c, a, b):
-    mean, variance = tf.nn.moments(a, [1], keepdims=True)
-    return tf.nn.batch_normalization(a, mean, variance, c.weight()[0], c.weight()[1], 0.1)
-
-
-def gelu(c, a, b):
-    y = tf.nn.bias_add(a @ c.weight(), b[0])
-    return 0.5 * y * tf.math.erfc(-y * 0.5**0.5)
-
-
-def attention(c, a, b):
-    heads = tf.reshape(a, [1, 1, SIZE, SIZE])
-    return tf.nn.softmax(heads @ heads / 3 + b[None, None, :1] + 0.25)
-
-
-def strided(c, a, b):
-    x = tf.tile(image(a), [1, 32, 32, 1])
-    x = tf.nn.conv2d(x, tf.tile(c.weight()[None, None], [3, 3, 1, 1]), 1, "SAME")
-    return tf.nn.conv2d(tf.tanh(x), c.weight()[None, None], 2, "VALID")[:, :2, :2]
-
-
-def tiled_user(c, a, b):
-    user = tf.tanh(tf.tile(a[:1], [SIZE, 1]) @ c.weight())
-    return tf.concat([user, a * b], 1) @ tf.concat([c.weight(), c.weight()], 0)
-
-
-def beside(part):
-    return lambda c, a, b: tf.concat([part(c), a], 1) @ tf.concat([c.weight(), c.weight()], 0)
-
-
-def experts(c, a, b):
-    layers = [tf.tanh(tf.nn.bias_add(a @ c.weight(), c.weight()[0])) for _ in range(SIZE)]
-    return tf.reduce_sum(tf.stack(layers, 1) * b[..., None], 1)
-
-
-IMAGE_PATTERNS = {
-    "attention": attention,
-    "heads": lambda c, a, b: tf.cast(
-        tf.transpose(tf.cast(image(a), "float32"), [0, 2, 1, 3]), a.dtype
-    ),
-    "strided": strided,
-    "grouped": grouped,
-    "padded": padded,
-    "scaled image": lambda c, a, b: convolved(c, image(a) * c.weight()[0] - 0.5),
-    "residual": lambda c, a, b: tf.nn.bias_add(convolved(c, image(a)), b[0]) + image(a * b),
-    "single pixels": lambda c, a, b: (y := convolved(c, a[:, None, None])) * tf.sigmoid(y),
-}
 # Each step makes a SIZE x SIZE matrix from two earlier ones.
 PURE_STEPS = {
     "matmul": lambda c, a, b: a @ b,
@@ -168,44 +75,16 @@ PURE_STEPS = {
     "centre": lambda c, a, b: a - tf.reduce_mean(b, 0),
     "look up": lambda c, a, b: tf.gather(a, c.ids),
 }
-# What the passes look for. Their weights are their own, unless `b` is one.
+# A few that rules rewrite, to meet state and control flow. The fuzzer has every rule's pattern.
 PATTERNS = {
     "tower": lambda c, a, b: tf.tanh(tf.gather(c.weight(), c.ids) @ c.weight()),
     "look-up times b": lambda c, a, b: tf.gather(c.weight(), c.ids) @ b,
     "batch norm": batch_norm,
-    "dense": lambda c, a, b: a @ c.weight(),
-    "tensordot": lambda c, a, b: tf.reshape(
-        tf.tensordot(tf.reshape(a, [2, 2, SIZE]), b, 1), a.shape
-    ),
-    "batched": lambda c, a, b: tf.reshape(tf.reshape(a, [2, 2, SIZE]) @ c.weight(), a.shape),
-    "stacked kernel": lambda c, a, b: (a[None] @ tf.stack([c.weight()]))[0],
-    "embedding column": embedding_column,
-    "indicator column": indicator_column,
     "dense transposed": lambda c, a, b: tf.matmul(a, c.weight(), transpose_b=True),
-    "tied kernel": lambda c, a, b: tf.matmul(tf.tanh(a @ (w := c.weight())), w, transpose_b=True),
-    "scale": lambda c, a, b: c.weight()[0] - a * c.weight()[1],
     "chain": lambda c, a, b: (a @ c.weight() + c.m.w0[1]) @ b,
-    "adapter": lambda c, a, b: a @ c.weight() + 0.5 * (a @ c.weight()[:, :1] @ c.weight()[:1]),
     "scaled ReLU": lambda c, a, b: tf.nn.relu(a @ c.weight() * c.weight()[0] + c.weight()[1]),
-    "wide and deep": wide_and_deep,
-    "numeric columns": lambda c, a, b: tf.concat(
-        [tf.reshape(each - c.weight()[0, 0], [-1, 1]) for each in tf.split(a, SIZE, 1)], 1
-    ),
-    "tiled user": tiled_user,
-    "fixed part": beside(lambda c: c.weight()),
-    "looked-up part": beside(lambda c: tf.gather(c.weight(), c.ids)),
-    "one-hot": lambda c, a, b: a * (tf.one_hot(c.ids - 1, SIZE, dtype=tf.float64) @ c.weight()),
+    "tiled row": lambda c, a, b: b * tf.tanh(tf.tile(a[:1], [SIZE, 1]) @ c.weight()),
     "last row": lambda c, a, b: b + tf.tanh(a @ c.weight())[-1],
-    "gathered scores": lambda c, a, b: tf.gather(a @ tf.tile(c.weight(), [1, 9]), c.ids, axis=1),
-    "experts": experts,
-    "two heads": lambda c, a, b: tf.tanh(a @ c.weight()) * tf.tanh(a @ c.weight()),
-    "layer norm": layer_norm,
-    "GELU": gelu,
-    "swish": lambda c, a, b: tf.nn.silu(a),
-    **{
-        name: lambda c, a, b, step=step: tf.reshape(step(c, a, b), [SIZE, SIZE])
-        for name, step in IMAGE_PATTERNS.items()
-    },
     "low rank": lambda c, a, b: a @ (c.weight()[:, :1] @ b[:1]),
 }
 STEPS = {**PURE_STEPS, **PATTERNS, "assert": guarded, "write": write, "read": read, "noise": noise}
@@ -260,13 +139,7 @@ def run(program, m, x, ids, n):
 @pytest.fixture(autouse=True)
 def treat_tiny_weights_as_large(monkeypatch):
     """Else no matrix here would be worth splitting or turning."""
-    monkeypatch.setattr(flat_products, "_WORTH_RESHAPING_BYTES", 0)
-    monkeypatch.setattr(activations, "_FUSED_DTYPE", tf.float64)
     monkeypatch.setattr(Editor, "is_preferred", lambda *_, **__: True)
-    monkeypatch.setattr(one_hot, "_FEWEST_CLASSES", 0)
-    monkeypatch.setattr(shared_parts, "_NARROWEST_LOOKUP", 0)
-    monkeypatch.setattr(head_transposes, "_SHORTEST_ROW", 0)
-    monkeypatch.setattr(layout, "_WORTH_BATCHING_BYTES", 0)
     monkeypatch.setattr(layout, "SMALL_BYTES", 0)
     monkeypatch.setattr(constants, "SMALL_BYTES", 64)
 
@@ -318,16 +191,7 @@ def answer(model, signature, request):
 
 
 @pytest.mark.slow
-def test_every_rule_fires_and_the_finalized_model_equals_its_source(monkeypatch):
-    fired, apply = set(), Pass.apply
-
-    def noting(each, workspace):
-        if changed := apply(each, workspace):
-            fired.add(each)
-        return changed
-
-    monkeypatch.setattr(Pass, "apply", noting)
-
+def test_the_finalized_model_equals_its_source():
     @settings(
         max_examples=int(os.environ.get("FINALIZER_RANDOM_GRAPHS", 50)),
         derandomize=True,
@@ -340,16 +204,10 @@ def test_every_rule_fires_and_the_finalized_model_equals_its_source(monkeypatch)
     def on_random_programs(program, other, style, exact):
         assert_same_answers(program, other, style, exact)
 
-    # Each pattern once on the input itself, so that no rule depends on the luck of the draw.
-    for alone in ([(pattern, "plain", 0, 1)] for pattern in PATTERNS):
-        assert_same_answers(alone, [("tanh", "plain", 0, 0)], "module", exact=False)
     in_a_loop = [("batch norm", "loop", 0, 1)]
     for style in ("module", "tf1"):
         assert_same_answers(in_a_loop, in_a_loop, style, exact=False)
     on_random_programs()
-    same_answers = [each for each in PASSES if each.numerics is not Numerics.LOSSY]
-    fired.add(modules.PASS)  # It needs JAX, and has random programs of its own.
-    assert [each.name for each in same_answers if each not in fired | {keep_nan.MARK}] == []
 
 
 def assert_same_answers(program, other, style, exact):

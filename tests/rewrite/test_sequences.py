@@ -19,12 +19,18 @@ def outcome_of(tmp_path, serve, shape, request=X):
     return Outcome(source, request)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 6), (None, 3, 6), (None, None, 6)])
+@pytest.mark.parametrize("shape", [(None, 3, 6), (None, None, 6)])
 def test_dense_layers_on_a_sequence_merge(tmp_path, shape):
     outcome = outcome_of(tmp_path, lambda m, x: dense(dense(x, m.w), m.v), shape)
     assert (outcome.products, outcome.rules) == (1, ["matrix chain"])
     assert Outcome(outcome.folder, X).rules == []
     outcome.assert_same_error({"x": weights(2, 3, 5)})
+
+
+def test_a_reshape_to_the_signatures_sizes_still_decides_what_is_answered(tmp_path):
+    outcome = outcome_of(tmp_path, lambda m, x: dense(dense(x, m.w), m.v), (2, 3, 6))
+    outcome.assert_same({"x": weights(3, 2, 6)})
+    outcome.assert_same_error({"x": weights(4, 3, 6)})
 
 
 @pytest.mark.parametrize("shape", [(None, 2), (None, None)])

@@ -22,6 +22,7 @@ class SignatureProbe:
     ancestry: dict[str, Ancestry]  # By output.
     writes_state: bool
     inputs: str = "generated"
+    given: int = 0  # How many of the first requests are the user's.
     requests: list[Arrays] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -35,7 +36,6 @@ class SignatureProbe:
     # By output: the forms of request on which it varies, though no random op reaches it.
     unsteady: dict[str, set[object]] = field(default_factory=dict)
     rounding: dict[str, dict[int, float]] = field(default_factory=dict)  # By output, id(request).
-    with_nan: list[tuple[Arrays, Answer]] = field(default_factory=list)
     store: AnswerStore = field(default_factory=AnswerStore)  # Every kept answer goes through it.
     scales: dict[tuple[str, int | None], Scale] = field(default_factory=dict)
     twin_of: str | None = None

@@ -16,7 +16,6 @@ import tensorflow as tf
 from finalizer.base.errors import RequestError
 from finalizer.base.progress import track
 from finalizer.check.answers import Answer, AnswerStore
-from finalizer.check.nan import nan_requests
 from finalizer.check.reference import variants, variation
 from finalizer.check.reference.ancestry import ancestries
 from finalizer.check.reference.probing import SignatureProbe, same_requests
@@ -30,7 +29,6 @@ from finalizer.serving.protocol.codec import decode
 from finalizer.serving.protocol.warmup import read_warmup
 from finalizer.storage.saved_model import SavedModel
 
-_NAN_TIMEOUT = 10.0  # A loop that waits to converge never ends on NaN.
 _MIN_WRITES = 3
 _METHODS = {
     "tensorflow/serving/classify": "classify",
@@ -122,17 +120,9 @@ def _run_probes(
             yield probe  # Probed by the time that this resumes, and no writer has run since.
             if probe.requests and not probe.writes_state:
                 variation.study_reader(session, probe)
-                _record_nan(session, probe)
 
     with reference.load() as session:
         probe_signatures(session, RequestSource(reference), in_turn(session), given)
-
-
-def _record_nan(session: SessionModel, probe: SignatureProbe) -> None:
-    for request in nan_requests(probe.requests[0]):
-        with contextlib.suppress(tf.errors.OpError):
-            answer = session.run(probe.name, request, timeout=_NAN_TIMEOUT)
-            probe.with_nan.append((request, probe.store.keep(answer)))
 
 
 def _calls_of(probe: SignatureProbe) -> list[Call]:

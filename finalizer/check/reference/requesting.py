@@ -74,6 +74,7 @@ def _use_given(session: SessionModel, probe: SignatureProbe, requests: list[Arra
                 return None
             return f"request {number}: {error_text(error)}"
     probe.inputs, probe.requests, probe.answers = "given", list(requests), answers
+    probe.given = len(requests)
     first, ports = requests[0], probe.signature.inputs
     if probe.signature.is_dense and not any((ports[key].shape or [None])[0] for key in first):
         sizes = {batch_size(request) for request in requests}

@@ -110,11 +110,11 @@ def _measure_rounding(
     ports = probe.signature.outputs
     floats = [k for k, port in ports.items() if port.dtype.is_floating or port.dtype.is_complex]
     for request, answer in pairs if floats else ():
-        nudged = {key: _nudged(value) for key, value in request.items()}
-        if all(are_identical(nudged[key], value) for key, value in request.items()):
+        moved_inputs = {key: nudged(value) for key, value in request.items()}
+        if all(are_identical(moved_inputs[key], value) for key, value in request.items()):
             continue
         try:
-            moved = session.run(probe.name, nudged)
+            moved = session.run(probe.name, moved_inputs)
         except tf.errors.OpError:
             continue
         for key in set(floats) - probe.random:
@@ -149,7 +149,7 @@ def note_rounding(probe: SignatureProbe, request: Arrays, first: Answer, second:
     return widens
 
 
-def _nudged(value: Array) -> Array:
+def nudged(value: Array) -> Array:
     if value.dtype not in (np.float16, np.float32, np.float64):
         return value
     towards = np.random.default_rng(0).choice([-np.inf, np.inf], value.shape).astype(value.dtype)

@@ -37,7 +37,7 @@ from finalizer.release.refresh.writing import (
     write_variables,
 )
 from finalizer.rewrite.load import Model
-from finalizer.rewrite.output.saved_model import is_finalized
+from finalizer.runtime.meta_graph import is_finalized
 from finalizer.runtime.session import Arrays, error_text
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import PathLike, staging_folder

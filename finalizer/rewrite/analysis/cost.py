@@ -121,12 +121,12 @@ def requests_to_price(shapes: Shapes, given: Sequence[Mapping[str, Shape]]) -> l
 
 def is_priced(graph: Graph, node: Node) -> bool:
     """False for a loop, a branch, a call or a custom op, whose work its shapes do not show."""
-    if runs := modules_run_by(graph, node):
-        others = (each for body in graph.functions_used([node]) for each in body.node_def)
-        is_plain = node.op not in ops.LOOPS and all(each.op in AROUND_A_MODULE for each in others)
-        return is_plain and len(summaries_in(graph, node)) == len(runs)
-    hides_work = ops.functions_called(node.proto, graph.functions) or node.op == "NextIteration"
-    return ops.is_stock(node.op) and not hides_work and node.op not in effects.PYTHON_OPS
+    inside = {each.op for body in graph.functions_used([node]) for each in body.node_def}
+    is_opaque = node.op in ops.LOOPS | effects.PYTHON_OPS | {"NextIteration"}
+    if is_opaque or inside - AROUND_A_MODULE - {"Assert"}:
+        return False
+    is_known = ops.is_stock(node.op) or node.op in graph.functions
+    return is_known and len(summaries_in(graph, node)) == len(modules_run_by(graph, node))
 
 
 def _work_of(node: Node, request: Request) -> Work:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim, product
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import Match, match, op
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.analysis.axes import WHOLE
@@ -30,12 +31,15 @@ class Indicator:
     nodes: tuple[Node, ...]
     is_set: bool = False
     refuses_negatives: bool = False
+    needs_an_id: bool = False  # The greatest of no values is not zero.
 
 
 def find_indicator(workspace: Workspace, tensor: Tensor) -> Indicator | str | None:
     """The encoding, or why this one cannot be looked up, or None if the tensor is none."""
     width = (workspace.shapes.dims(tensor) or (None,))[-1]
     source, views = behind_reshapes(workspace, tensor)
+    if flattened := _flattened_one_hot(workspace, source):
+        source, views = flattened["one_hot"], [*views, flattened.nodes[0]]
     node = workspace.graph[source]
     depth = (workspace.shapes.dims(source) or (None,))[-1]
     if not workspace.is_replaceable(node) or not isinstance(width, int) or not width:
@@ -52,6 +56,16 @@ def find_indicator(workspace: Workspace, tensor: Tensor) -> Indicator | str | No
     if isinstance(found, Indicator):
         return replace(found, nodes=(*views, node, *found.nodes))
     return found
+
+
+def _flattened_one_hot(workspace: Workspace, tensor: Tensor) -> Match | None:
+    """Its sizes need not be known to fit, since the ids are then reshaped alike."""
+    found = match(
+        workspace.graph, op("Reshape", op("OneHot", ..., name="one_hot"), "sizes"), tensor
+    )
+    sizes = found and integers_in(workspace.shapes, found["sizes"])
+    is_flat = sizes and len(sizes) == 2 and workspace.is_replaceable(workspace.graph[tensor])
+    return found if is_flat else None
 
 
 def behind_reshapes(workspace: Workspace, tensor: Tensor) -> tuple[Tensor, list[Node]]:
@@ -93,9 +107,7 @@ def _reduced(workspace: Workspace, node: Node, depth: int) -> Indicator | str | 
         return inner
     if inner.count != 1 or inner.depth != depth or dims[-2] == 0:
         return None
-    if node.op == "Max" and not isinstance(dims[-2], int):
-        return "the greatest of no ids is not zero, and their number is not known"
-    return replace(inner, count=dims[-2], is_set=node.op == "Max")
+    return replace(inner, count=dims[-2], is_set=node.op == "Max", needs_an_id=node.op == "Max")
 
 
 def _counted(workspace: Workspace, node: Node, depth: int) -> Indicator | str | None:

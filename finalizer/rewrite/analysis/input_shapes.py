@@ -14,7 +14,7 @@ from typing import Any
 from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in
-from finalizer.graph.shapes import Shapes
+from finalizer.graph.shapes import Shape, Shapes
 from finalizer.graph.static_shapes import Partial, StaticShapes
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.vectors import Vector, always_runs_one_of, vector_for
@@ -23,6 +23,7 @@ _KEEP_THE_LAST_AXIS = frozenset(
     {"Reshape", "BroadcastTo", "Pad", "PadV2", "MirrorPad", "MaxPool", "AvgPool", "EnsureShape"}
     | {"ResizeBilinear", "ResizeNearestNeighbor", "SpaceToBatchND", "CheckNumerics"}
 )
+_CUTS = frozenset({"StridedSlice", "Slice", "Split", "SplitV"})
 _IsFixed = Callable[[Tensor], bool]
 
 
@@ -66,7 +67,8 @@ def _feature_axes(shapes: Shapes, is_fixed: _IsFixed) -> dict[Tensor, set[int]]:
         if node.inputs and shapes.graph.dtypes(node) and not is_fixed(node.tensor):
             for tensor, axis in _met_by_weights(shapes, node, is_fixed):
                 found[tensor].add(axis % (shapes.rank(tensor) or 1))
-            for axis in tuple(found[node.tensor]):
+            outputs = shapes.graph.outputs(node)[: None if node.op in _CUTS else 1]
+            for axis in set[int]().union(*(found[each] for each in outputs)):
                 for tensor, own in _sources_of_axis(shapes, node, axis):
                     found[tensor].add(own)
     return found
@@ -74,6 +76,12 @@ def _feature_axes(shapes: Shapes, is_fixed: _IsFixed) -> dict[Tensor, set[int]]:
 
 def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[tuple[Tensor, int]]:
     live = [index for index, each in enumerate(node.inputs) if not is_fixed(each)]
+    if node.op in ops.ELEMENTWISE and len(node.inputs) == 2:
+        for x, other in (node.inputs, node.inputs[::-1]):
+            step = shapes.graph[other]  # A norm multiplies x by its spread times gamma.
+            near = [other, *step.inputs * (step.op in ops.ELEMENTWISE)]
+            if any(_is_per_channel(shapes.full(each)) for each in filter(is_fixed, near)):
+                yield x, -1
     if len(live) != 1 or len(node.inputs) == 1:
         return
     x, graph = node.inputs[live[0]], shapes.graph
@@ -82,9 +90,6 @@ def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[
         yield from (
             (x, i) for i, end in enumerate(routes[live[0]] if routes else ()) if end is None
         )
-    elif node.op in ops.ELEMENTWISE:
-        sizes = shapes.full(node.inputs[live[0] - 1]) or (1,)
-        yield from [(x, -1)] * (sizes[-1] > 1 and set(sizes[:-1]) <= {1})
     else:
         protos = [node.proto]
         if ops.is_compiled(node.proto, graph.functions):  # As Keras runs a grouped convolution.
@@ -94,11 +99,18 @@ def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[
                 yield x, 1 if attributes.read(proto, "data_format").startswith("NC") else -1
 
 
+def _is_per_channel(shape: Shape | None) -> bool:
+    return shape is not None and shape[-1:] > (1,) and set(shape[:-1]) <= {1}
+
+
 def _sources_of_axis(shapes: Shapes, node: Node, axis: int) -> Iterator[tuple[Tensor, int]]:
     size, rank = (shapes.partial(node.tensor) or (None,))[axis], shapes.rank(node.tensor) or 0
     if node.op == "ConcatV2" and integers_in(shapes, node.inputs[-1]) in ([axis], [axis - rank]):
         yield from ((each, axis) for each in node.inputs[:-1])
         return
+    if node.op in _CUTS and axis == rank - 1:
+        whole = node.inputs[node.op == "Split"]
+        yield from [(whole, axis)] * (shapes.rank(whole) == rank)
     sources = axes.sources(axes.routes(shapes, node) or (), axis)
     if node.op in _KEEP_THE_LAST_AXIS and axis == rank - 1:
         sources[0] = (shapes.rank(node.inputs[0]) or 0) - 1

@@ -87,6 +87,7 @@ def suits_a_constant(workspace: Workspace, reads: Collection[Tensor], value: Arr
         is_safe = True  # Its rounding is given up already.
     else:
         is_precise = value.dtype in (np.float32, np.float64) and not workspace.options.exact
+        is_precise &= workspace.kept_exact.isdisjoint(user.name for user, _ in uses)
         is_safe = is_precise and all(_is_safe_use(workspace, *use, value) for use in uses)
     if is_safe:
         workspace.sites[SITE] = None

@@ -13,6 +13,7 @@ from finalizer.graph.static_shapes import Partial
 from finalizer.rewrite.analysis.input_shapes import Assumed
 from finalizer.rewrite.analysis.vectors import Vector
 from finalizer.rewrite.workspace import Workspace
+from finalizer.runtime.meta_graph import INPUT_CHECK
 
 
 def add_input_checks(workspace: Workspace) -> None:
@@ -29,7 +30,7 @@ def add_input_checks(workspace: Workspace) -> None:
 
 def _checked(graph: Graph, x: Tensor, name: str, declared: Partial, assumed: Assumed) -> Tensor:
     """An error quotes the names of the node that fails and of its input, so those say the cause."""
-    label = f"shape_of_input/{re.sub(r'[^A-Za-z0-9_.-]', '_', name)}"
+    label = f"{INPUT_CHECK}/{re.sub(r'[^A-Za-z0-9_.-]', '_', name)}"
     build = Builder(graph, replace(graph[x], origin=("", label)))
     if declared != assumed.shape:
         # Grappler fuses ops on the word of a placeholder, into kernels that check no shape.

@@ -40,16 +40,6 @@ def declared_in(meta_graph: Any) -> list[str]:
     return [key.decode() for key in meta_graph.collection_def[DECLARED_COLLECTION].bytes_list.value]
 
 
-def is_finalized(meta_graph: Any) -> bool:
-    """Whether some release of this module wrote the graph.
-
-    TensorFlow's own exports list their ops beside its version, and ours keep only the version.
-    """
-    info, names = meta_graph.meta_info_def, (node.name for node in meta_graph.graph_def.node)
-    has_cache = any(name.startswith("cached/") for name in names)
-    return not info.HasField("stripped_op_list") and bool(info.tensorflow_version or has_cache)
-
-
 def write_saved_model(workspace: Workspace, stored: Mapping[str, Stored], folder: str) -> None:
     model = workspace.model
     source = model.source.meta_graph

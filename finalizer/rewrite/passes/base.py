@@ -35,6 +35,7 @@ class Pass:
 
     def apply(self, workspace: Workspace) -> bool:
         """Returns whether the graph changed."""
+        workspace.is_rounding = self.numerics is not Numerics.EXACT
         for done in range(_MOST_ROUNDS if self.repeats else 1):
             editor = Editor(workspace, self)
             self.run(editor)

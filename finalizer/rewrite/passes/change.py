@@ -13,7 +13,7 @@ from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.rewrite.workspace import Workspace
 
 # A rewrite that helps a large request may cost a small one this much of its time.
-_TOLERATED_LOSS = 0.02
+_TOLERATED_LOSS = 0.05
 _CLOSE_SHARE = 0.1  # What the memory of a close call may be worth, as a share of the time.
 
 
@@ -37,7 +37,7 @@ class Change:
             if all(each in results or not graph.uses(each) for each in graph.outputs(node))
         ]
         keep = {new.node for new in results.values()}
-        ends = [end for node in self.unattached if (end := choices.general_end(graph, node))]
+        ends = [end for node in self.unattached for end in choices.unpriced_ends(graph, node)]
         freed, skipped = (graph.freed_by([*replaced, *each], keep) for each in ([], ends))
         new = dict.fromkeys(self._live(self.unattached))
         rare = dict.fromkeys(self._live(skipped)).keys() - set(freed)

@@ -46,6 +46,7 @@ from finalizer.rewrite.passes.rates import (
     once_per_request,
     one_hot,
     only_read,
+    open_repeats,
     shared_parts,
     siblings,
 )
@@ -57,6 +58,7 @@ PASSES = [
     frames.PASS,
     modules.PASS,
     keep_nan.MARK,
+    barriers.MARK,
     grouped_convolutions.PASS,  # Early, since its calls hide shapes from other rules.
     single_kernel.PASS,
     idle_ops.PASS,
@@ -68,6 +70,7 @@ PASSES = [
     low_rank.PASS,
     matrix_chains.PASS,
     only_read.PASS,
+    open_repeats.PASS,
     once_per_request.PASS,
     id_tables.PASS,
     scale_shift.PASS,  # While a product is whole, and again once it is flat.
@@ -110,6 +113,10 @@ class PassError(Exception):
 def run_passes(workspace: Workspace) -> None:
     broken = workspace.decisions.broken
     workspace.declined += (Declined(rule, "the whole model", why) for rule, why in broken.items())
+    workspace.declined += (
+        Declined("rules that change rounding", name, "the check cannot run this signature")
+        for name in sorted(workspace.decisions.unchecked)
+    )
     for each in PASSES:
         is_allowed = each.numerics is Numerics.EXACT or not workspace.options.exact
         try:

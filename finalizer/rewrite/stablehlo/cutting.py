@@ -6,6 +6,7 @@ import dataclasses
 
 from jaxlib.mlir import ir
 
+from finalizer.base.jax_versions import OLDER_STABLEHLO
 from finalizer.rewrite.stablehlo import older_form, operations
 from finalizer.rewrite.stablehlo.border import Border, Group
 from finalizer.rewrite.stablehlo.effort import summarise
@@ -52,8 +53,8 @@ def cut(program: Program, job: Cut) -> Parts:
         if all(each.piece or each.position in job.weights for each in outputs):
             return Parts(pieces, None, summary, outputs, border.kept, has_effects)
     live = program.write()
-    older = older_form.in_older_form(live, program.version) if job.for_older_servers else None
-    version = older_form.VERSION if older else None
+    older = older_form.in_older_form(live, program.version)
+    version = OLDER_STABLEHLO if older else None
     return Parts(pieces, older or live, summary, inputs, border.kept, has_effects, version)
 
 

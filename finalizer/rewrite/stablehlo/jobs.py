@@ -47,7 +47,6 @@ class Cut:
     """
 
     call: Call
-    for_older_servers: bool
     weights: frozenset[int]
     used: tuple[int, ...]
     refused: frozenset[str] = frozenset()

@@ -21,7 +21,10 @@ _LONGEST_CAUSE = 200
 
 def require_jaxlib() -> None:
     if importlib.util.find_spec("jaxlib") is None:
-        raise ModuleError("looking inside it needs jaxlib: pip install 'tf-finalizer[jax]'")
+        raise ModuleError(
+            "looking inside it needs jaxlib, on Python 3.11 or newer: "
+            "pip install 'tf-finalizer[jax]'"
+        )
 
 
 @overload

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
+from finalizer.base.jax_versions import stablehlo_version
 from finalizer.rewrite.stablehlo.jobs import Call, ModuleError
 
 # The bindings' classes.
@@ -18,8 +18,6 @@ Op: TypeAlias = Any
 Value: TypeAlias = Any
 Block: TypeAlias = Any
 
-# MLIR bytecode begins with its magic number, its own version, and the name of its producer.
-_HEADER = re.compile(rb"ML\xefR.{1,9}?StableHLO_v(\d+\.\d+\.\d+)\x00", re.DOTALL)
 _SHARDING_RULE = "sdy.sharding_rule"  # How a custom call would be sharded, if it were.
 
 
@@ -42,9 +40,9 @@ class Program:
 
     @classmethod
     def read(cls, call: Call) -> Program:
-        if not (header := _HEADER.match(call.module)):
+        if not (version := stablehlo_version(call.module)):
             raise ModuleError("it is not in StableHLO's portable form: export it with a newer JAX")
-        version, newest = header[1].decode(), stablehlo.get_current_version()
+        newest = stablehlo.get_current_version()
         if stablehlo.get_smaller_version(version, newest) != version:
             raise ModuleError(
                 f"it is StableHLO {version}, and this jaxlib reads up to {newest}: upgrade jaxlib"

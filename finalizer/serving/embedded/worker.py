@@ -1,7 +1,7 @@
-"""The embedded server in a child process, where oneDNN is set the other way.
+"""The embedded server in a child process: for another oneDNN setting, or a request that may crash.
 
-TensorFlow reads that setting once in a process. Importing it takes seconds, so one child serves
-model after model. It ends after some idle time, or when its input closes, however the parent ends.
+TensorFlow reads that setting once in a process. Importing it takes seconds, so one child for each
+serves model after model. It ends when idle, or when its input closes, however the parent ends.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from finalizer.base.errors import CheckError, RequestError
 from finalizer.runtime.op_libraries import load_op_sources, op_sources
 from finalizer.runtime.private import onednn_is_on
-from finalizer.runtime.session import SessionModel, server_environment
+from finalizer.runtime.session import SessionModel, server_environment, without_grappler
 from finalizer.serving.embedded.flags import Flags
 from finalizer.serving.embedded.servable import load_servable
 from finalizer.serving.embedded.service import listening
@@ -41,13 +41,22 @@ class SettingUnavailableError(CheckError):
     """No model of this kind can be served with the other oneDNN setting."""
 
 
+class Load(NamedTuple):
+    """A model, and how a server is to load it."""
+
+    folder: str
+    tags: str
+    xla: bool
+    grappler: bool = True
+
+
 @contextlib.contextmanager
-def serving_here(folder: str, tags: str, xla: bool) -> Iterator[tuple[str, SessionModel]]:
+def serving_here(load: Load) -> Iterator[tuple[str, SessionModel]]:
     """Serves one model, named "model", in this process. Yields its address and its session."""
-    flags = Flags(port=0, saved_model_tags=tags, xla_cpu_compilation_enabled=xla)
+    flags = Flags(port=0, saved_model_tags=load.tags, xla_cpu_compilation_enabled=load.xla)
     versions = VersionTable()
     try:
-        servable = load_servable(folder, flags)
+        servable = load_servable(load.folder, flags, None if load.grappler else without_grappler())
     except RequestError as error:
         message = f"The embedded server cannot load the model. {error}"
         raise CheckError(message, blames_model=True) from error
@@ -73,10 +82,11 @@ def _answer(job: dict[str, Any], served: contextlib.ExitStack) -> dict[str, Any]
     if onednn_is_on() != job["onednn"]:
         return {"unavailable": "This build of TensorFlow has no such setting."}
     load_op_sources(*job["op_sources"])
+    load = Load(*job["load"])
     try:
-        address, _ = served.enter_context(serving_here(job["folder"], job["tags"], job["xla"]))
+        address, _ = served.enter_context(serving_here(load))
     except CheckError as error:
-        if ops := unregistered_ops(open_saved_model(job["folder"], job["tags"], check=False)):
+        if ops := unregistered_ops(open_saved_model(load.folder, load.tags, check=False)):
             return {"unavailable": f"A second process could not load {', '.join(ops)}."}
         return {"error": str(error)}
     return {"address": address}
@@ -85,7 +95,8 @@ def _answer(job: dict[str, Any], served: contextlib.ExitStack) -> dict[str, Any]
 class _Worker:
     """The parent's side. Threads take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, onednn: bool) -> None:
+        self._onednn = onednn
         self._process: subprocess.Popen[str] | None = None
         self._idle: threading.Timer | None = None
         self._lock = threading.RLock()
@@ -101,7 +112,7 @@ class _Worker:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    env=os.environ | server_environment(not onednn_is_on()),
+                    env=os.environ | server_environment(self._onednn),
                     text=True,
                     start_new_session=True,
                 )
@@ -112,13 +123,12 @@ class _Worker:
             self._idle.start()
 
     @contextlib.contextmanager
-    def serving(self, folder: str, tags: str, xla: bool) -> Iterator[str]:
+    def serving(self, load: Load) -> Iterator[str]:
         """As `serving_here`, but yields only the address."""
-        sources = op_sources(open_saved_model(folder, tags, check=False).meta_graph)
-        job = {"folder": folder, "tags": tags, "xla": xla, "op_sources": sources}
+        sources = op_sources(open_saved_model(load.folder, load.tags, check=False).meta_graph)
         with self._lock:
             self.start()
-            reply = self._ask(job | {"onednn": not onednn_is_on()})
+            reply = self._ask({"load": load, "onednn": self._onednn, "op_sources": sources})
             if "unavailable" in reply:
                 raise SettingUnavailableError(reply["unavailable"])
             if "error" in reply:
@@ -164,11 +174,15 @@ class _Worker:
                 process.kill()
 
 
-_workers: dict[int, _Worker] = {}  # By process id: a forked child must not share its parent's.
+# By process id too: a forked child must not share its parent's.
+_workers: dict[tuple[int, bool], _Worker] = {}
 
 
-def worker() -> _Worker:
-    return _workers.setdefault(os.getpid(), _Worker())
+def worker(onednn: bool) -> _Worker:
+    return _workers.setdefault((os.getpid(), onednn), _Worker(onednn))
 
 
-atexit.register(lambda: worker()._stop())
+@atexit.register
+def _stop_workers() -> None:
+    for onednn in (True, False):
+        worker(onednn)._stop()

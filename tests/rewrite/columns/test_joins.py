@@ -63,11 +63,11 @@ def test_the_wide_and_the_deep_side_share_one_hash():
 @pytest.mark.parametrize(
     "join",
     [
-        lambda each: tf.concat(each, 1),
-        lambda each: tf.concat(each, -1),
+        lambda each: tf.reduce_sum(tf.concat(each, 1), 2),
+        lambda each: tf.squeeze(tf.concat(each, -1), 1) @ weight(36, 2),
         lambda each: tf.concat(flat(each), 1),
         lambda each: tf.stack(flat(each), 1),
-        lambda each: tf.concat([each[0] * 2, *each[1:]], -1),
+        lambda each: tf.concat([each[0] * 2, *each[1:]], 2),
     ],
 )
 def test_an_id_outside_its_own_table_finds_no_neighbours_row(join):
@@ -76,6 +76,11 @@ def test_an_id_outside_its_own_table_finds_no_neighbours_row(join):
     graph.assert_same(0, **IDS)
     for outside in (-1, COUNTS["c"]):
         graph.assert_both_fail(**IDS | {"c": column(0, outside, 0)})
+
+
+def test_columns_stay_apart_where_vectors_would_get_an_answer_of_their_own():
+    graph = rewritten(lambda fed: tf.concat(rows(fed), 1), ID, EXACT)
+    assert not graph.rules
 
 
 def test_features_that_share_a_table_keep_one_copy_of_it():
@@ -108,7 +113,7 @@ def test_other_concatenations_are_left_alone(build):
 
 
 def test_a_sum_that_may_broadcast_is_left_alone():
-    graph = rewritten(lambda fed: sum(rows(fed)), ID)
+    graph = rewritten(lambda fed: sum(flat(rows(fed))), ID)
     assert "may have one row" in graph.reasons
     graph.assert_same(0, **IDS | {"c": column(1)})
 
@@ -116,7 +121,7 @@ def test_a_sum_that_may_broadcast_is_left_alone():
 @pytest.mark.parametrize("is_one_output", [True, False])
 def test_a_concatenation_shows_equal_batches_only_if_it_always_runs(is_one_output):
     def build(fed):
-        wide, deep = sum(rows(fed, 1)), tf.concat(rows(fed), -1)
+        wide, deep = sum(flat(rows(fed, 1))), tf.concat(flat(rows(fed)), -1)
         return wide * deep if is_one_output else {"wide": wide, "deep": deep}
 
     graph = rewritten(build, ID)
@@ -152,10 +157,10 @@ def normalised(fed):
 
 def test_numbers_are_normalised_together_unless_rounding_must_stay():
     def build(fed):
-        return tf.concat(normalised(fed), 1)
+        return tf.concat(normalised(fed), 1) * weight(12)
 
     graph = rewritten(build, [None, 1])
-    assert graph.live_ops == ["ConcatV2", "Sub", "RealDiv"]
+    assert graph.live_ops == ["ConcatV2", "Sub", "RealDiv", "Mul"]
     graph.assert_same(**NUMBERS)
     assert not rewritten(build, [None, 1], EXACT).rules
     assert "Floor" in rewritten(lambda fed: tf.floor(build(fed)), [None, 1]).reasons

@@ -162,7 +162,7 @@ def multi_hot(ids):
 
 
 def test_an_indicator_of_one_word_is_a_plain_one_hot():
-    graph = after_passes(lambda x: multi_hot(hashed(sparse(x))), x=WORD)
+    graph = after_passes(lambda x: multi_hot(hashed(sparse(x))) @ weight(7, 2), x=WORD)
     assert not (SPARSE_MACHINERY | {"Sum"}) & set(graph.live_ops)
     for words in (SOME_WORDS, SOME_WORDS[:0]):
         graph.assert_same(0, x=words)

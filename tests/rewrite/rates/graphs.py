@@ -27,7 +27,7 @@ def after(passes, build, **specs):
 
 
 def product_rows(small):
-    """How many rows each live product makes in the largest priced request, in order."""
+    """How many rows each usual product makes in the largest priced request, in order."""
     workspace = small.workspace
-    products = workspace.live_nodes({"MatMul", "BatchMatMulV2", "Einsum"})
+    products = (n for n in small.usual_nodes if n.op in ("MatMul", "BatchMatMulV2", "Einsum"))
     return [int(np.prod(workspace.requests[-1].shape(n.tensor)[:-1])) for n in products]

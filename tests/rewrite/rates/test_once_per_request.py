@@ -5,12 +5,13 @@ import pytest
 import tensorflow as tf
 
 from finalizer.rewrite.passes.canonical import tensordot
-from finalizer.rewrite.passes.rates import once_per_request, shared_parts
+from finalizer.rewrite.passes.rates import once_per_request, open_repeats, shared_parts
 from tests.rewrite.rates.graphs import after, dense, ids, ints, product_rows
 from tests.rewrite.small_graphs import weight
 from tests.small_models import weights
 
-PASSES = [tensordot.PASS, once_per_request.PASS, shared_parts.FIXED, shared_parts.REPEATED]
+PASSES = [tensordot.PASS, open_repeats.PASS, once_per_request.PASS]
+PASSES += [shared_parts.FIXED, shared_parts.REPEATED]
 D = 64
 
 
@@ -38,7 +39,10 @@ REPEATS = {
     "repeat": (lambda u, x: tower(tf.repeat(u, rows(x), axis=0)), 2),
     "repeat by a constant": (lambda u, x: tower(tf.repeat(u, 9, axis=0)), 2),
     "broadcast": (lambda u, x: tower(tf.broadcast_to(u[0], [rows(x), D])), 1),
-    "tile, then cut": (lambda u, x: tower(tf.reshape(tf.tile(u, [1, 9]), [-1, 9, D])), 2),
+    "tile, then cut": (
+        lambda u, x: tower(tf.reshape(tf.tile(u * weight(D), [1, 9]), [-1, 9, D])),
+        2,
+    ),
     "flattened in between": (lambda u, x: flattened(tf.tile(u[:, None], [1, 9, 1])), 2),
     "tensordot": (lambda u, x: tf.tensordot(tf.tile(u[None], [9, 1, 1]), weight(D, D), 1), 2),
     "two tiles": (lambda u, x: tower(tiled(u, x) * tiled(tf.tanh(u), x)), 2),
@@ -86,9 +90,17 @@ def test_a_tiled_id_is_looked_up_once_and_still_checked():
 
 
 def test_an_op_that_broadcasts_needs_no_tile():
-    small = after(PASSES, lambda u, x: tower(tiled(u, x)) * x, u=[1, D], x=[None, D])
+    small = after(PASSES, lambda u, x: tower(tiled(u[None], x)) * x, u=[D], x=[None, D])
     assert "Tile" not in small.live_ops
-    small.assert_same(u=weights(1, D), x=weights(3, D))
+    small.assert_same(u=weights(D), x=weights(3, D))
+
+
+def test_one_user_in_the_signature_is_repeated_last_and_more_are_still_refused():
+    small = after(PASSES, lambda u, x: tower(tf.repeat(u, rows(x), 0)), u=[1, D], x=[None, 1])
+    assert product_rows(small) == [1, 1]
+    small.assert_same(u=weights(1, D), x=weights(3, 1))
+    small.assert_same(u=weights(2, D), x=weights(0, 1))
+    small.assert_both_fail(u=weights(2, D), x=weights(3, 1))
 
 
 def test_an_assertion_still_fires():
@@ -119,7 +131,7 @@ DECLINED = {
     "other counts": (lambda u, x: tower(tiled(u, x) + tf.tile(u, [3, 1])), ""),
     "other order": (lambda u, x: tower(tf.tile(u, [3, 1]) + tf.repeat(u, 3, axis=0)), ""),
     "a step": (lambda u, x: tf.floor(dense(tiled(u, x), 256)), "where rounding shows"),
-    "a check in between": (waits_for_itself, "waits for a check"),
+    "a check in between": (waits_for_itself, "waits for an assertion"),
     "fewer rows": (lambda u, x: tower(tf.gather(u, tf.range(1))), "not be faster"),
 }
 

@@ -10,9 +10,9 @@ from tests.rewrite.rates.graphs import after, dense, ids, ints
 from tests.rewrite.small_graphs import weight
 from tests.small_models import weights
 
-DEPTH = 500
-IN_RANGE = ids([[0, 7, 7], [499, 3, 0]])
-ANY = ids([[-1, 7, 7], [500, 3, -5], [499, 2**31 - 1, 499], [-(2**31), 501, 0]])
+DEPTH = 2000
+IN_RANGE = ids([[0, 7, 7], [1999, 3, 0]])
+ANY = ids([[-1, 7, 7], [2000, 3, -5], [1999, 2**31 - 1, 1999], [-(2**31), 2001, 0]])
 
 
 def hot(i, depth=DEPTH, **options):
@@ -45,16 +45,18 @@ ENCODINGS = {
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_an_encoding_becomes_one_look_up(name):
     small = after([one_hot.PASS], ENCODINGS[name], i=ints(None, 3))
-    assert (small.live_ops.count("GatherV2"), small.live_ops.count("OneHot")) == (1, 0)
+    look_ups = 2 if name == "columns" else 1  # 3 of 40 classes: each request chooses.
+    assert (small.live_ops.count("GatherV2"), small.live_ops.count("OneHot")) == (look_ups, 0)
     for request in (ANY, ANY[:0]):
         small.assert_same(i=request)
 
 
-def test_the_number_of_ids_may_vary():
-    small = after([one_hot.PASS], ENCODINGS["counts"], i=ints(None, None))
+@pytest.mark.parametrize("reduce", [tf.reduce_sum, tf.reduce_max])
+def test_the_number_of_ids_may_vary(reduce):
+    small = after([one_hot.PASS], lambda i: dense(reduce(hot(i), 1), 64), i=ints(None, None))
     assert "OneHot" not in small.live_ops
-    for count in (0, 1, 3):
-        small.assert_same(i=ANY[:, :count])
+    for count in (0, 1, 3, 300):
+        small.assert_same(i=np.tile(ANY, 100)[:, :count])
 
 
 @pytest.mark.parametrize("mode", ["one_hot", "multi_hot", "count"])
@@ -99,10 +101,12 @@ def weighted(i):
 
 DECLINED = {
     "smoothed": (lambda i: layer(hot(i, on_value=0.9, off_value=0.1)), "other values than 1 and 0"),
-    "classes first": (lambda i: layer(hot(i[:, :1] * [1] * 20, 20, axis=1)), "the last axis"),
+    "classes first": (
+        lambda i: layer(hot(i[:, 0, None] * ([1] * 20), 20, axis=1)),
+        "the last axis",
+    ),
     "few classes": (lambda i: layer(hot(i[:, 0], 8)), "8 classes"),
     "summed over the batch": (lambda i: layer(tf.reduce_sum(hot(i), 0)), ""),
-    "the greatest of any number": (lambda i: layer(tf.reduce_max(hot(i[:, 1:]), 1)), "not known"),
     "weighted": (weighted, "the ids have weights"),
     "noise": (lambda i: layer(hot(i[:, 0]) + tf.random.normal([DEPTH]) * 0), ""),
     "a live kernel": (lambda i: hot(i[:, 0]) @ (weight(DEPTH, 1) * floats(i[:1])), ""),
@@ -114,7 +118,7 @@ DECLINED = {
 @pytest.mark.parametrize("name", DECLINED)
 def test_other_encodings_stay(name):
     build, reason = DECLINED[name]
-    small = after([one_hot.PASS], build, i=ints(None, None if "any number" in name else 3))
+    small = after([one_hot.PASS], build, i=ints(None, 3))
     assert (small.rules, reason in small.reasons) == ([], True)
     small.assert_same(i=IN_RANGE)
 

@@ -127,7 +127,7 @@ GATHERS = {
 def test_only_the_gathered_scores_are_computed(name):
     small = after(PASSES, GATHERS[name], x=[None, D], i=ints(None, None))
     assert small.rules == ["only what is read"]
-    widths = [small.workspace.shapes.dims(n.tensor) for n in small.workspace.live_nodes()]
+    widths = [small.workspace.shapes.dims(n.tensor) for n in small.usual_nodes]
     assert not any(ITEMS in dims for dims in widths if dims)
     small.assert_same(x=weights(2, D), i=ids([[7, 4999, 7], [0, 1, 2]]))
     for bad in (ITEMS, -1):

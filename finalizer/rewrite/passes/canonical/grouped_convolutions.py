@@ -44,6 +44,8 @@ def _run(editor: Editor) -> None:
     for call in calls:
         if call.name not in served or call.origin in workspace.selection.forbidden:
             continue
+        if call.name in workspace.kept_exact:
+            continue
         if editor.accepts(call):
             try:
                 results = _inlined(editor, call)

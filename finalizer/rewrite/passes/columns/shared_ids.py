@@ -62,7 +62,12 @@ def _drop_decided_choice(editor: Editor, ranges: IdRanges, node: Node) -> None:
     live = [each for each in skipped if not editor.workspace.is_fixed(each.tensor)]
     # Anything else might fail, and so decide that the request does.
     cannot_fail = all(each.op in ops.ELEMENTWISE - {"FloorDiv", "FloorMod", "Pow"} for each in live)
-    if dims and dims == shapes.dims(results[node.tensor]) and cannot_fail and editor.accepts(node):
+    others = {each for step in live for each in step.inputs if graph[each] not in live}
+    chosen = results[node.tensor]
+    has_its_shape = (dims and dims == shapes.dims(chosen)) or all(
+        each == chosen or shapes.rank(each) == 0 for each in others
+    )
+    if has_its_shape and cannot_fail and editor.accepts(node):
         editor.replace(node, results, None, skipped)
 
 

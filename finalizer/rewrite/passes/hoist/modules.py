@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from finalizer.base.jax_versions import OLDER_MODULE_VERSION
 from finalizer.graph import ops
 from finalizer.graph.functions import Body
 from finalizer.graph.ir import Graph, Node, Tensor
@@ -26,7 +27,6 @@ from finalizer.rewrite.report import Declined
 from finalizer.rewrite.stablehlo import process
 from finalizer.rewrite.stablehlo.jobs import Cut, ModuleError, Parts, Piece, Source
 from finalizer.rewrite.tags import RequiredBy
-from finalizer.runtime.effects import OLDER_MODULE_VERSION
 from finalizer.runtime.meta_graph import CALL_OPS
 
 RULE = "split module"
@@ -110,7 +110,8 @@ class _Splitter:
         editor, graph = self._editor, scope.graph
         weights = {i: found for i, each in enumerate(call.inputs) if (found := scope.weight(each))}
         used = tuple(each.output for each in graph.outputs(call) if graph.uses(each))
-        if not editor.accepts(call, _why_not_for_a_cpu(call)):
+        if reason := _why_not_for_a_cpu(call):
+            editor.decline(call, reason)
             return False
         try:
             parts = self._cut(call, frozenset(weights), used)
@@ -120,10 +121,13 @@ class _Splitter:
         for name, reason in parts.kept.items():
             self._workspace.declined.append(Declined(RULE, f"{call.label}/{name}", reason))
         is_same = len(parts.inputs) == len(call.inputs) and len(used) == len(graph.dtypes(call))
-        if is_same and not parts.pieces and not parts.older_version:
+        # A later version adds only a way to shard, and a sharded module is not read.
+        if is_newer := call.attr("version") > OLDER_MODULE_VERSION:
+            call.set_attrs(version=OLDER_MODULE_VERSION, use_shardy_partitioner=None)
+        if is_same and not (parts.pieces or parts.older_version or is_newer):
             return False
 
-        editor.record(call, _detail(parts, is_same))
+        editor.record(call, _detail(parts, is_same, is_newer))
         made = {Source(None, position): tensor for position, tensor in weights.items()}
         read = {source.piece for source in parts.inputs}
         for piece in parts.pieces:
@@ -152,11 +156,9 @@ class _Splitter:
 
         modules.summary_of(call.proto)  # It knows already if the module cannot be read.
         only = None if decisions.only is None else names(decisions.only)
-        # JAX has no setting for StableHLO's version, so the op's own tells what the author wants.
-        is_older = call.attr("version") <= OLDER_MODULE_VERSION
-        job = Cut(
-            modules.as_call(call.proto), is_older, weights, used, names(decisions.vetoes), only
-        )
+        if not self._editor.accepts(call):
+            only = frozenset()  # It is still written so that a server takes it.
+        job = Cut(modules.as_call(call.proto), weights, used, names(decisions.vetoes), only)
         if job not in self._answers:
             self._answers[job] = process.run(job)
         return self._answers[job]
@@ -196,7 +198,7 @@ def _why_not_for_a_cpu(call: Node) -> str | None:
     return None
 
 
-def _detail(parts: Parts, has_same_ports: bool) -> str:
+def _detail(parts: Parts, has_same_ports: bool, was_newer: bool) -> str:
     said = []
     if count := sum(source.piece is not None for source in parts.inputs):
         said.append(f"{count} weights-only result{'s' * (count > 1)} moved out of a JAX module")
@@ -206,6 +208,8 @@ def _detail(parts: Parts, has_same_ports: bool) -> str:
         said.append("its effects stay in it, in order")
     if parts.older_version:
         said.append(f"it is written as StableHLO {parts.older_version}")
+    if was_newer:
+        said.append(f"its op has version {OLDER_MODULE_VERSION}")
     return "; ".join(said)
 
 

@@ -8,12 +8,13 @@ whose sizes may be those of its input, though that refuses a request in which th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from finalizer.graph import ops
-from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import either, match, op
+from finalizer.graph.shape_values import integers_in
+from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import choices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
@@ -26,6 +27,7 @@ _SCORES = either(
     op(_SCALES, op("BatchMatMulV2", ..., sole_use=True), "scale", sole_use=True),
     op("BatchMatMulV2", op(_SCALES, ...), ..., sole_use=True),
 )
+_DROPPED_IN_THE_SOURCE = "dropped in the source"
 
 
 def _may_fuse(workspace: Workspace, term: Tensor) -> bool:
@@ -42,17 +44,26 @@ def _before_a_sum(editor: Editor, node: Node) -> None:
             _put_behind_barriers(editor, node, terms)
 
 
+def _mark(editor: Editor) -> None:
+    """A server drops some reshapes of the source too, and its clients may count on that."""
+    workspace = editor.workspace
+    if nodes := [n for n in workspace.live_nodes({"Reshape"}) if _seems_idle(workspace.shapes, n)]:
+        model = workspace.model
+        on_a_server = Shapes(editor.graph, model.versions, inputs=dict.fromkeys(model.inputs))
+        for node in nodes:
+            if _seems_idle(on_a_server, node):
+                node.role = _DROPPED_IN_THE_SOURCE
+
+
 def _before_a_reshape(editor: Editor, node: Node) -> None:
     workspace, (x, shape) = editor.workspace, node.inputs
-    if not workspace.relied_on or workspace.is_fixed(x):
+    if not workspace.relied_on or workspace.is_fixed(x) or node.role == _DROPPED_IN_THE_SOURCE:
         return
     sizes = workspace.shapes.sizes_in(shape) or (None, None)
     open_sizes = [size for size in sizes if not isinstance(size, int) or size <= 0]
     is_ambiguous = len(open_sizes) > 1 and (-1 in sizes or None in sizes)
-    earlier = list(_before_earlier_reshapes(editor.graph, x))
-    if (is_ambiguous and earlier) or any(
-        _may_seem_idle(workspace, node, each, sizes) for each in (x, *earlier)
-    ):
+    follows_another = any(_before_earlier_reshapes(editor.graph, x))
+    if (is_ambiguous and follows_another) or _seems_idle(workspace.shapes, node):
         _put_behind_barriers(editor, node, [x])
 
 
@@ -64,16 +75,16 @@ def _before_earlier_reshapes(graph: Graph, x: Tensor) -> Iterator[Tensor]:
         node = graph[node.inputs[0]]
 
 
-def _may_seem_idle(
-    workspace: Workspace, node: Node, x: Tensor, sizes: Sequence[Dim | None]
-) -> bool:
-    given = workspace.shapes.dims(x) or ()
-    if len(given) != len(sizes) or given == workspace.shapes.dims(node.tensor):
-        return False
-    return all(
-        isinstance(size, int) and (size in (-1, dim) or not isinstance(dim, int))
-        for size, dim in zip(sizes, given, strict=True)
-    )
+def _seems_idle(shapes: Shapes, node: Node) -> bool:
+    """Whether Grappler may drop the reshape, though it is not proved to change nothing."""
+    x, sizes = node.inputs[0], integers_in(shapes, node.inputs[1]) or []
+    for tensor in (x, *_before_earlier_reshapes(shapes.graph, x)) if sizes else ():
+        given = shapes.dims(tensor) or ()
+        if len(given) == len(sizes) and given != shapes.dims(node.tensor):
+            pairs = zip(sizes, given, strict=True)
+            if all(size in (-1, dim) or not isinstance(dim, int) for size, dim in pairs):
+                return True
+    return False
 
 
 def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]) -> None:
@@ -81,5 +92,6 @@ def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]
     editor.replace(node, editor.build(node).copy(node, inputs), None)
 
 
+MARK = Pass("barrier", Numerics.EXACT, _mark)
 SUMS = Pass("barrier", Numerics.EXACT, at_each(ops.ADDS | {"AddN"}, _before_a_sum))
 RESHAPES = Pass("barrier", Numerics.EXACT, at_each({"Reshape"}, _before_a_reshape))

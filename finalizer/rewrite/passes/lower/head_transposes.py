@@ -19,7 +19,8 @@ _SHORTEST_ROW = 16
 
 
 def _rewrite(editor: Editor, node: Node) -> None:
-    shapes, (x, axes) = editor.workspace.shapes, node.inputs
+    # The width decides only the speed.
+    shapes, (x, axes) = editor.workspace.declared_shapes, node.inputs
     order, width = integers_in(shapes, axes), (shapes.partial(x) or (None,))[-1]
     moves_rows = order and order != sorted(order) and order[-1] == len(order) - 1
     if not moves_rows or (width or 0) < _SHORTEST_ROW or node.attr("T") != tf.float32:

@@ -70,7 +70,7 @@ def _choose(editor: Editor, node: Node, linear: Node, test: Tensor) -> None:
     is_padded = pad.op == "Pad" and graph.users(pad.name) == [linear]
     nodes = [pad] * (is_padded and editor.workspace.is_replaceable(pad)) + [linear]
     nodes += _between(graph, linear, node)
-    quick = choices.copies(graph, nodes)[node.tensor]
+    quick = choices.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
     general = choices.copies(graph, nodes, apart=linear)[node.tensor]
     editor.replace(node, choices.choose(graph, build, test, quick, general), None, nodes)
 

@@ -48,6 +48,9 @@ def _rewrite(editor: Editor, node: Node) -> None:
         if found.count != 1 and part.width == found.depth:
             rows = product(part.leading)
             test = sizes.lookups_pay(terms.draft, rows, found.count, found.depth, part.tensor)
+        if test and found.needs_an_id:
+            count, build = terms.draft.size(found.count, part.tensor), terms.build
+            test = build.op("LogicalAnd", [test, build.op("Greater", [count, build.integers(0)])])
         if test:
             quick, general = _bag(terms, part, found), terms.product([part])
             looked_up.append(choices.choose(editor.graph, terms.build, test, quick, general))

@@ -1,0 +1,55 @@
+"""The differential fuzzer: a seeded run, and proof that it can fail."""
+
+import pytest
+from fuzzing.fuzzer import Fuzzer
+from fuzzing.patterns import PATTERNS
+from fuzzing.programs import Program, Step
+
+from finalizer.rewrite import pipeline
+from finalizer.rewrite.passes import order
+from finalizer.rewrite.passes.lower import barriers, keep_nan
+
+pytestmark = pytest.mark.slow
+# So that no rule depends on the luck of the draw.
+RARE = [Step("cached_kernel", 0, "loop"), Step("numeric_columns", 1), Step("padded_depthwise", 1)]
+RARE += [Step("squeeze_and_excite", seed) for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def fuzzer():
+    with Fuzzer() as running:
+        yield running
+
+
+def test_every_rule_fires_and_no_answer_differs(fuzzer):
+    programs = [Program.drawn(seed) for seed in range(2 * len(PATTERNS))]
+    programs += [Program((step,), tf1_control_flow=old) for step in RARE for old in (False, True)]
+    assert [str(each) for program in programs for each in fuzzer.findings(program)] == []
+    assert fuzzer.silent_rules() == []
+
+
+def kinds(fuzzer, pattern, seeds=range(4)):
+    programs = (Program((Step(pattern, seed),)) for seed in seeds)
+    return {each.kind: each.text for program in programs for each in fuzzer.findings(program)}
+
+
+def without(monkeypatch, rule):
+    monkeypatch.setattr(order, "PASSES", [each for each in order.PASSES if each is not rule])
+
+
+def test_it_finds_a_lost_nan_and_shrinks_the_program(fuzzer, monkeypatch):
+    without(monkeypatch, keep_nan.PASS)
+    steps = (Step("id_tower", 0, "call"), Step("end_of_a_stage", 0), Step("fields", 0))
+    finding, *_ = fuzzer.findings(Program(steps, declared=(("batch", 3),)))
+    assert finding.kind == "non-finite"
+    assert fuzzer.shrunk(finding).program == Program((Step("end_of_a_stage", 0),))
+
+
+def test_it_finds_a_fused_sum_that_checks_no_shapes(fuzzer, monkeypatch):
+    without(monkeypatch, barriers.SUMS)
+    assert {"broadcasting", "ill-sized"} <= kinds(fuzzer, "looked_up_part").keys()
+
+
+def test_it_finds_a_request_that_is_refused_without_naming_the_input(fuzzer, monkeypatch):
+    monkeypatch.setattr(pipeline, "add_input_checks", lambda _: None)
+    assert {"ill-sized", "vector"} <= kinds(fuzzer, "wide_and_deep").keys()
