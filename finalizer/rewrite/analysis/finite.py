@@ -28,7 +28,7 @@ _KEEP_FINITE = frozenset().union(
     {f"SparseSegment{each}WithNumSegments" for each in ("Sum", "Mean", "SqrtN")},
 )
 _MOVED_AS_BITS = op("Bitcast", op("Transpose", op("Bitcast", "x"), ...))
-_MOST_DOUBTS = 3  # Beyond this, one test of the result is cheaper.
+_MOST_DOUBTS = 16  # Beyond this, one test of the result is cheaper.
 
 
 class Finiteness:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from finalizer.graph.builder import Builder
-from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ir import Graph, Node
 from finalizer.rewrite.passes.columns.id_ranges import IdRanges
 from finalizer.rewrite.tags import MOVED_GATHER
 from finalizer.rewrite.workspace import Workspace
@@ -27,30 +27,25 @@ def gathers_to_check(workspace: Workspace) -> dict[Node, int | None]:
 
 
 def add_id_checks(graph: Graph, gathers: dict[Node, int | None]) -> None:
+    """Before the gather: beside it, the check would cost a second thread."""
     for node, size in gathers.items():
-        build, ids, uses = Builder(graph, node), node.inputs[1], graph.uses(node.tensor)
-        dtype = tf.int32 if graph.dtype(ids) == tf.int32 else tf.int64
+        build, dtype = Builder(graph, node), graph.dtype(node.inputs[1])
+        dtype = dtype if dtype == tf.int32 else tf.int64
         if size is None:
             shape = build.op("Shape", node.inputs[:1], "sizes", out_type=dtype)
             limit = build.op("GatherV2", [shape, *map(build.integers, (_axis(graph, node), 0))])
         else:
             limit = build.constant(min(size, dtype.max), dtype)
-        text = build.constant(f"An id at {node.label} is out of range.".encode(), tf.string)
-        check = build.op(
-            "Assert", [_are_below(build, build.cast(ids, dtype), limit), text], "check"
-        )
-        graph.connect(graph[check], controls=[node.name])  # A CPU's gather has the better message.
-        checked = build.op("Identity", [node.tensor], "checked")
-        graph.connect(graph[checked], controls=[check.node])
-        for user, _ in uses:
-            graph.connect(user, [checked if each == node.tensor else each for each in user.inputs])
-
-
-def _are_below(build: Builder, ids: Tensor, limit: Tensor) -> Tensor:
-    flat, zero = build.reshape(ids, [-1], "ids"), build.op("ZerosLike", [limit], "zero")
-    low, high = (build.op(kind, [flat, build.integers(0)], "ids") for kind in ("Min", "Max"))
-    tests = build.op("GreaterEqual", [low, zero], "ids"), build.op("Less", [high, limit], "ids")
-    return build.op("LogicalAnd", tests, "in_range")
+        ids = build.reshape(build.cast(node.inputs[1], dtype), [-1], "ids")
+        low, high = (build.op(kind, [ids, build.integers(0)], "ids") for kind in ("Min", "Max"))
+        tests = [
+            build.op("GreaterEqual", [low, build.constant(0, dtype)], "in_range"),
+            build.op("Less", [high, limit], "in_range"),
+        ]
+        text = f"An id at {node.label} is out of range. The least, the greatest and their limit:"
+        said = [build.constant(text.encode(), tf.string), low, high, limit]
+        check = build.op("Assert", [build.op("LogicalAnd", tests, "in_range"), *said], "check")
+        graph.connect(node, controls=[*node.controls, check.node])
 
 
 def _axis(graph: Graph, node: Node) -> int:
