@@ -74,8 +74,6 @@ def main():
     arguments = parser.parse_args()
     plain, finalized = arguments.folder / "plain", arguments.folder / "finalized"
 
-    # JAX's default is 10, which TF Serving 2.19 refuses.
-    jax.config.update("jax_export_calling_convention_version", 9)
     parameters = train()
     export(parameters, plain)
     report = finalizer.finalize(plain, finalized, server=arguments.server)

@@ -63,7 +63,7 @@ def forget_the_global_seed():
 
 @pytest.fixture(autouse=True)
 def forget_the_version_of_jax_exports():
-    """The docs and the example set it for the whole process."""
+    """A test sets it for the whole process."""
     yield
     if jax := sys.modules.get("jax"):
         jax.config.update("jax_export_calling_convention_version", 10)

@@ -102,6 +102,12 @@ def _left_live(workspace: Workspace, plan: CachePlan) -> Iterator[Declined]:
             yield Declined(
                 CACHE, model.variable_name(node.name) if is_variable else node.label, reason
             )
+    for tensor, name in model.inputs.items():
+        is_column = (workspace.declared_shapes.partial(tensor) or ())[1:] == (1,)
+        is_ids = not workspace.graph.dtype(tensor).is_floating
+        if is_column and is_ids and workspace.assumed[tensor].shape is None:
+            reason = "a vector sent for this column gets an answer of its own; flatten it first"
+            yield Declined("rules that need a rank", name, reason)
     for (rule, origin), reason in workspace.decisions.vetoes.items():
         yield Declined(rule, origin[1], reason)
 

@@ -41,6 +41,7 @@ parser.add_argument("--seconds", type=float, default=3, help="scales each latenc
 parser.add_argument(
     "--onednn", nargs="*", choices=["on", "off"], default=["on", "off"], help="the settings to time"
 )
+parser.add_argument("--seed", type=int, default=0, help="picks the faults of `mutations`")
 parser.add_argument("--keep", type=Path, help="keep the exports in this folder, and reuse them")
 parser.add_argument("--chart", type=Path, help="draw the speed-ups into this image file")
 arguments = parser.parse_args()
@@ -91,4 +92,4 @@ for setting in arguments.onednn if "rule-sizes" in parts else ():
     environment = os.environ | server_environment(onednn=setting == "on")
     subprocess.run([sys.executable, "-m", "benchmarks.rule_sizes"], env=environment, check=True)
 if "mutations" in parts:
-    print(mutations.report(arguments.server))
+    print(mutations.report(arguments.server, arguments.seed))

@@ -29,13 +29,13 @@ class Result:
     uncaught: list[str] = field(default_factory=list)
 
 
-def measure(reference: Path, count: int, server: str = "embedded") -> Result:
+def measure(reference: Path, count: int, server: str = "embedded", seed: int = 0) -> Result:
     """Checks `count` damaged copies of a model, then a plain copy and a finalized one."""
     checker, subject = Checker(reference, CheckOptions(server=server)), Subject(reference)
     result = Result()
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model"
-        for damage in subject.damages(seed=0):
+        for damage in subject.damages(seed):
             subject.write(damage, model)
             if not (report := _passing_report(checker, model)):
                 result.counts.update(["damaged", "caught"])
@@ -75,7 +75,7 @@ def _is_named(damage: Damage, report: VerifyReport) -> bool:
     )
 
 
-def report(server: str) -> str:
+def report(server: str, seed: int) -> str:
     """A table of the counts, and a line for each damage that passed."""
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -84,7 +84,8 @@ def report(server: str) -> str:
             folder = Path(scratch) / name if name in MODELS else public_model(name)
             if name in MODELS:
                 MODELS[name].export(str(folder))
-            results[name] = measure(folder, _PUBLIC_MODELS.get(name, _EACH_SMALL_MODEL), server)
+            count = _PUBLIC_MODELS.get(name, _EACH_SMALL_MODEL)
+            results[name] = measure(folder, count, server, seed)
     counts = {f"{len(MODELS)} small models": sum((results[n].counts for n in MODELS), Counter())}
     counts |= {name: results[name].counts for name in _PUBLIC_MODELS}
     counts["All"] = sum(counts.values(), Counter())

@@ -52,7 +52,9 @@ def is_garbage(request: Request, expected: Answer, without_onednn: Answer, actua
     if not (has_small_image and isinstance(expected, dict) and isinstance(actual, dict)):
         return False
     has_same_shapes = all(actual[key].shape == each.shape for key, each in expected.items())
-    return has_same_shapes and bool(difference(request, without_onednn, expected))
+    if difference(request, without_onednn, expected):
+        return has_same_shapes
+    return has_same_shapes and any(np.isnan(x).any() for x in expected.values())  # A mean of none.
 
 
 def _peak(values: np.ndarray) -> float:

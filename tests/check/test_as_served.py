@@ -246,8 +246,8 @@ def test_a_dropped_nan_is_a_warning_that_names_the_output(server, tmp_path):
     drops = export("drops", lambda x: tf.where(tf.math.is_nan(x), 0.0, x))
     report = compare(drops, keeps, server)
     ((flag,), verdict) = report.flags, report.verdict
-    assert (verdict, flag.kind, flag.is_fatal) == ("matches", "nan", False)
-    assert [word in flag.message for word in ("'y'", "--exact", "'z'")] == [True, True, False]
+    assert (verdict, flag.kind, flag.is_fatal) == ("matches", "unusual_request", False)
+    assert [word in flag.message for word in ("'y'", "nan in 'x'", "'z'")] == [True, True, False]
 
 
 @pytest.mark.parametrize("server", SERVERS)

@@ -77,26 +77,29 @@ def test_keras_on_the_jax_backend():
     assert result.returncode == 0, result.stdout[-8000:]
 
 
-def test_the_check_flags_what_a_server_needs_for_a_module(tmp_path):
+def test_a_plain_export_of_version_10_is_refused_and_its_finalized_form_is_not(tmp_path):
     source = export(tmp_path / "m", product, with_gradient=False)
-    report = finalizer.verify(source, source, server="embedded")
-    assert report.verdict == "serves"
-    assert [flag.kind for flag in report.flags] == ["xla", "jax_version"]
-    assert "JAX_EXPORT_CALLING_CONVENTION_VERSION=9" in report.flags[1].message
+    with pytest.raises(finalizer.CheckError, match=r"has version 10.*`finalize` writes an older"):
+        finalizer.verify(source, source, server="embedded")
+    report = finalizer.finalize(source, tmp_path / "out", server="embedded")
+    assert [flag.kind for flag in report.check.flags] == ["xla"]
+
+
+def test_a_module_that_stays_too_new_is_refused_with_the_cause(tmp_path):
+    source = export(tmp_path / "m", product, with_gradient=False)
+    with pytest.raises(finalizer.CheckError, match="has version 10"):
+        finalizer.finalize(source, tmp_path / "out", server="embedded", forbid=["*XlaCallModule"])
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_servers_refusal_is_put_into_words():
     said = "XlaCallModuleOp with version 10 is not supported by this build. Must be <= 9"
-    assert "JAX_EXPORT_CALLING_CONVENTION_VERSION=9" in refused_module(f"INVALID_ARGUMENT: {said}")
+    assert "this server takes at most 9" in refused_module(f"INVALID_ARGUMENT: {said}")
     assert "StableHLO is newer" in refused_module("Cannot deserialize computation [[{{node x}}]]")
     assert refused_module("indices[0] = 9 is not in [0, 3)") is None
 
 
 @pytest.mark.skipif(not HAS_TF_SERVING, reason="tensorflow_model_server is not on PATH")
-def test_tf_serving_2_19_refuses_version_10_and_the_check_names_the_fix(tmp_path):
-    version = subprocess.check_output(["tensorflow_model_server", "--version"], text=True)
-    if " 2.19." not in version:
-        pytest.skip("this TF Serving is not 2.19")
-    with pytest.raises(finalizer.CheckError, match="this server takes at most 9"):
-        finalizer.finalize(export(tmp_path / "m", product), tmp_path / "out", server="binary")
-    assert not (tmp_path / "out").exists()
+def test_tf_serving_takes_a_default_export_once_it_is_finalized(tmp_path):
+    report = finalizer.finalize(export(tmp_path / "m", product), tmp_path / "out", server="binary")
+    assert (report.check.verdict, report.check.on_tf_serving) == ("matches", True)
