@@ -67,6 +67,8 @@ class Canvas:
 
     def rows(self) -> tf.Tensor:
         earlier = self._earlier(2, 3, 4)
+        if earlier is None and self.maybe(0.1):
+            return self.input("batch", self.width + 3)[:, self.pick(slice(3, None), slice(-3))]
         if earlier is None:
             return self.input("batch", self.width)
         middle = list(range(1, earlier.shape.rank - 1))

@@ -40,7 +40,8 @@ def timer_says(monkeypatch, *ratios):
 
 
 def products_in(folder):
-    return sum(node.op == "MatMul" for node in open_saved_model(folder).meta_graph.graph_def.node)
+    with open_saved_model(folder).load() as model:
+        return sum("MatMul" in op for _, op in model.trace("serving_default", CHECK["inputs"][0]))
 
 
 def outcomes(report):

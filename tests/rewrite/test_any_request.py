@@ -185,6 +185,17 @@ def test_many_candidates_keep_the_matmul(finalized):
         assert outcome.count("BatchMatMul", request=request) == looks_up
 
 
+def test_a_model_with_choices_loads_in_python_and_can_be_finalized_again(finalized):
+    outcome = finalized(lambda m, x: tf.nn.relu(convolved(m, x)), x=[None, 4, 4, 32])
+    serve = tf.saved_model.load(str(outcome.folder)).signatures["serving_default"]
+    assert serve.structured_outputs["y"].shape.as_list() == [None, 4, 4, 32]
+    assert serve.structured_input_signature[1]["x"].shape.as_list() == [None, 4, 4, 32]
+    for value in (1.0, np.nan):
+        x = np.full((2, 4, 4, 32), value, "float32")
+        expected = Outcome(outcome.folder, {"x": x}).assert_same({"x": x})["y"]
+        np.testing.assert_allclose(serve(x=x)["y"], expected, atol=1e-5)
+
+
 def as_on_a_gpu(saved):
     """Its gathers give zeros for an id that is out of range: here, row 0."""
     graph_def = saved.meta_graph.graph_def

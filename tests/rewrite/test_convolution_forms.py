@@ -79,7 +79,7 @@ def test_it_declines(rule, build):
 def test_a_swish_of_one_pixel_is_not_left_to_onednn(rewritten):
     x = np.float32([[-np.inf], [-200], [-1], [0], [1], [200], [np.nan]]) * weights(7, 4) ** 2
     outcome = rewritten({}, lambda m, x: tf.nn.silu(layer(pooled(x), 1)), {"x": x[:, None, None]})
-    assert outcome.count("Swish", "Sigmoid", "Conv") == 0
+    assert outcome.count("Swish", "Conv") == 0
 
 
 def block(x):

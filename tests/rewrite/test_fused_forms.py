@@ -86,6 +86,12 @@ def test_swish_is_fused_with_its_convolution(rewritten):
     assert outcome.count("Sigmoid", "Swish") == 0
 
 
+def test_a_swish_after_a_dense_layer_is_not_left_to_onednns_own_op(rewritten):
+    variables = {"w": weights(4, 6), "s": weights(6)}
+    outcome = rewritten(variables, lambda m, x: tf.nn.silu(x @ m.w * m.s), {"x": weights(2, 4)})
+    assert (outcome.count("Swish"), outcome.count("Sigmoid")) == (0, 1)
+
+
 def test_ops_that_change_nothing_go():
     graph = SmallGraph(lambda x: tf.nn.silu(x) * 1.0, x=[None, 4]).after(idle_ops.PASS)
     assert graph.live_ops == ["Sigmoid", "Mul"]

@@ -12,6 +12,7 @@ from finalizer.rewrite.passes.lower import barriers, keep_nan
 pytestmark = pytest.mark.slow
 # So that no rule depends on the luck of the draw.
 RARE = [Step("cached_kernel", 0, "loop"), Step("numeric_columns", 1), Step("padded_depthwise", 1)]
+RARE += [Step("tied_kernel", 0), Step("tiled_user", 3)]
 RARE += [Step("squeeze_and_excite", seed) for seed in range(3)]
 
 
@@ -23,7 +24,8 @@ def fuzzer():
 
 def test_every_rule_fires_and_no_answer_differs(fuzzer):
     programs = [Program.drawn(seed) for seed in range(2 * len(PATTERNS))]
-    programs += [Program((step,), tf1_control_flow=old) for step in RARE for old in (False, True)]
+    programs += [Program((step,), declared=(("users", 1),)) for step in RARE]
+    programs.append(Program((RARE[0],), tf1_control_flow=True))
     assert [str(each) for program in programs for each in fuzzer.findings(program)] == []
     assert fuzzer.silent_rules() == []
 

@@ -57,8 +57,8 @@ def test_other_products_stay(build):
 def test_a_large_kernel_is_fused_only_if_it_can_be_a_constant(room, fuses, monkeypatch):
     def layer(x):
         flat = tf.reshape(x, [-1, 768]) @ weight(768, 768)
-        return tf.nn.bias_add(tf.reshape(flat, [-1, 5, 768]), weight(768))
+        return tf.nn.bias_add(tf.reshape(flat, [-1, 20, 768]), weight(768))
 
     monkeypatch.setattr(constants, "MOST_KERNEL_BYTES", room)
-    small = SmallGraph(layer, x=[None, 5, 768]).after(scale_shift.PASS)
+    small = SmallGraph(layer, x=[None, 20, 768]).after(scale_shift.PASS)
     assert (small.changed, "repack" in small.reasons) == ([fuses], not fuses)

@@ -125,8 +125,9 @@ def is_priced(graph: Graph, node: Node) -> bool:
     is_opaque = node.op in ops.LOOPS | effects.PYTHON_OPS | {"NextIteration"}
     if is_opaque or inside - AROUND_A_MODULE - {"Assert"}:
         return False
-    is_known = ops.is_stock(node.op) or node.op in graph.functions
-    return is_known and len(summaries_in(graph, node)) == len(modules_run_by(graph, node))
+    is_known = ops.is_stock(node.op) or node.op in graph.functions or node.op == ops.MODULE
+    priced = [each for each in summaries_in(graph, node) if not each.has_loop]
+    return is_known and len(priced) == len(modules_run_by(graph, node))
 
 
 def _work_of(node: Node, request: Request) -> Work:

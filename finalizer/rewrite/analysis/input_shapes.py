@@ -23,7 +23,6 @@ _KEEP_THE_LAST_AXIS = frozenset(
     {"Reshape", "BroadcastTo", "Pad", "PadV2", "MirrorPad", "MaxPool", "AvgPool", "EnsureShape"}
     | {"ResizeBilinear", "ResizeNearestNeighbor", "SpaceToBatchND", "CheckNumerics"}
 )
-_CUTS = frozenset({"StridedSlice", "Slice", "Split", "SplitV"})
 _IsFixed = Callable[[Tensor], bool]
 
 
@@ -67,8 +66,7 @@ def _feature_axes(shapes: Shapes, is_fixed: _IsFixed) -> dict[Tensor, set[int]]:
         if node.inputs and shapes.graph.dtypes(node) and not is_fixed(node.tensor):
             for tensor, axis in _met_by_weights(shapes, node, is_fixed):
                 found[tensor].add(axis % (shapes.rank(tensor) or 1))
-            outputs = shapes.graph.outputs(node)[: None if node.op in _CUTS else 1]
-            for axis in set[int]().union(*(found[each] for each in outputs)):
+            for axis in tuple(found[node.tensor]):
                 for tensor, own in _sources_of_axis(shapes, node, axis):
                     found[tensor].add(own)
     return found
@@ -108,9 +106,6 @@ def _sources_of_axis(shapes: Shapes, node: Node, axis: int) -> Iterator[tuple[Te
     if node.op == "ConcatV2" and integers_in(shapes, node.inputs[-1]) in ([axis], [axis - rank]):
         yield from ((each, axis) for each in node.inputs[:-1])
         return
-    if node.op in _CUTS and axis == rank - 1:
-        whole = node.inputs[node.op == "Split"]
-        yield from [(whole, axis)] * (shapes.rank(whole) == rank)
     sources = axes.sources(axes.routes(shapes, node) or (), axis)
     if node.op in _KEEP_THE_LAST_AXIS and axis == rank - 1:
         sources[0] = (shapes.rank(node.inputs[0]) or 0) - 1

@@ -32,7 +32,7 @@ _SUMS = ops.ADDS | {"Sub", "AddN", "BiasAdd"}
 _KERNEL_READERS = ops.MATRIX_PRODUCTS | ops.CONVOLUTIONS | {"Einsum"}
 # A server copies the graph several times as it loads and optimises it, and a file ends at 2 GB.
 MOST_KERNEL_BYTES = 128 << 20
-_FEWEST_DENSE_ROWS, _MOST_ROWS = 16, 4096
+FEWEST_DENSE_ROWS, _MOST_ROWS = 16, 4096
 _SMALLEST_DENSE_BYTES = 256 << 10
 
 
@@ -56,7 +56,7 @@ def large_constants(workspace: Workspace) -> set[Tensor]:
     dense = [
         kernel
         for kernel, rows in _rows_by_kernel(workspace, fused).items()
-        if _FEWEST_DENSE_ROWS <= rows <= _MOST_ROWS and size(kernel) >= _SMALLEST_DENSE_BYTES
+        if FEWEST_DENSE_ROWS <= rows <= _MOST_ROWS and size(kernel) >= _SMALLEST_DENSE_BYTES
     ]
     return chosen.union(dense if sum(map(size, dense)) <= room else ())
 

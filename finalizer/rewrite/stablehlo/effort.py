@@ -29,6 +29,7 @@ def summarise(program: Program) -> Summary:
         per_row=Effort(*(max(0, more - less) for more, less in zip(one, none, strict=True))),
         constant_bytes=sum(map(operations.weight_bytes, ops)),
         returned={i: positions[v] for i, v in enumerate(program.outputs) if v in positions},
+        has_loop=any(name_of(op) == "while" for op in ops),
     )
 
 

@@ -27,6 +27,7 @@ class Summary:
     per_row: Effort
     constant_bytes: int
     returned: dict[int, int]
+    has_loop: bool  # Whose body counts once, however often it runs.
 
 
 @dataclass(frozen=True)

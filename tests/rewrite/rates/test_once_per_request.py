@@ -116,7 +116,7 @@ def test_an_assertion_still_fires():
 
 def waits_for_itself(u, x):
     hidden = tf.tanh(tiled(u, x))
-    with tf.control_dependencies([tf.debugging.assert_less(hidden, 2.0)]):
+    with tf.control_dependencies([tf.debugging.check_numerics(hidden, "bad")]):
         return tower(hidden)
 
 

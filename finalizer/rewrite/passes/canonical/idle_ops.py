@@ -12,6 +12,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import constant, match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.tags import HAD_A_GRADIENT
 
 _TIMES_ONE = op("Mul", "x", constant(1, tolerance=0))
 _DEEPEST_SEARCH = 8
@@ -23,6 +24,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
         result = found["x"]
     elif node.op == "IdentityN" and _only_hands_on_the_first(editor, node):
         result = node.inputs[0]
+        graph[result].tags |= {HAD_A_GRADIENT}
     else:
         return
     # A copy of a reference variable fixes the moment of the read.

@@ -35,7 +35,11 @@ def _rewrite(editor: Editor, node: Node) -> None:
     if not given or given[-1] != product.rows or not graph.dtype(x).is_floating:
         return
     is_same = shapes.dims(node.tensor) == (*given[:-1], product.columns)
-    if is_same and not workspace.decisions.objection(editor.site(node)):
+    if (
+        is_same
+        and node.name not in workspace.steps
+        and not workspace.decisions.objection(editor.site(node))
+    ):
         leading = string.ascii_uppercase[: len(given) - 1]
         equation = f"{leading}i,{'oi' if product.is_transposed else 'io'}->{leading}o"
         result = editor.build(node).op("Einsum", [x, product.kernel], "einsum", equation=equation)

@@ -8,6 +8,7 @@ before a kernel is folded: padding would see the shift.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from finalizer.graph import ops
@@ -70,7 +71,8 @@ def _run(editor: Editor) -> None:
             editor.decline(chain.linear, chain.stop_reason)
         if not _gains(workspace, chain):
             continue
-        if stay_variables and _would_only_fuse_a_large_kernel(workspace, chain):
+        is_repacked = stay_variables or _has_few_rows(workspace, chain)
+        if is_repacked and _would_only_fuse_a_large_kernel(workspace, chain):
             editor.decline(chain.linear, "fused with its bias, it would repack a large kernel")
         elif editor.accepts(chain.linear, _objection(workspace, chain, recipes)):
             accepted.append(chain)
@@ -190,6 +192,12 @@ def _gains(workspace: Workspace, chain: _Chain) -> bool:
     fuses = chain.linear.op in ("MatMul", "Conv2D") and _suits_bias_add(chain)
     is_plain_sum = bool(steps) and chain.steps[0].op != "BiasAdd"
     return fuses and is_plain_sum and not _is_grouped(workspace, chain)
+
+
+def _has_few_rows(workspace: Workspace, chain: _Chain) -> bool:
+    """Too few for its kernel to become a constant."""
+    rows = workspace.requests[0].shape(chain.linear.tensor)[:-1]
+    return math.prod(rows) < constants.FEWEST_DENSE_ROWS
 
 
 def _would_only_fuse_a_large_kernel(workspace: Workspace, chain: _Chain) -> bool:

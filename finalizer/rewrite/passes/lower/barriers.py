@@ -1,4 +1,4 @@
-"""Keeps the runtime's own rewrites from changing an answer, where ours have made them possible.
+"""Keeps the runtime's own rewrites from doing harm, where ours have made them possible.
 
 oneDNN fuses a sum with the op before it into a kernel that checks no shapes: it reads past a
 smaller operand, and ignores a larger one's rows. Grappler skips a reshape that another follows,
@@ -18,6 +18,7 @@ from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import choices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.tags import HAD_A_GRADIENT
 from finalizer.rewrite.workspace import Workspace
 
 _SCALES = frozenset({"Mul", "RealDiv"})
@@ -27,6 +28,8 @@ _SCORES = either(
     op(_SCALES, op("BatchMatMulV2", ..., sole_use=True), "scale", sole_use=True),
     op("BatchMatMulV2", op(_SCALES, ...), ..., sole_use=True),
 )
+_SWISH = op("Mul", "x", op("Sigmoid", "x", name="gate", sole_use=True))
+_IMAGE_RANK = 4
 _DROPPED_IN_THE_SOURCE = "dropped in the source"
 
 
@@ -87,6 +90,16 @@ def _seems_idle(shapes: Shapes, node: Node) -> bool:
     return False
 
 
+def _inside_a_swish(editor: Editor, node: Node) -> None:
+    """oneDNN's swish op takes 0.1 ms to start, which only an image repays."""
+    found = match(editor.graph, _SWISH, node.tensor)
+    if not found or not editor.workspace.relied_on:
+        return
+    shape = editor.workspace.declared_shapes.partial(node.tensor) or ()
+    if shape[1:-1] == (1, 1) or (len(shape) < _IMAGE_RANK and HAD_A_GRADIENT in node.tags):
+        _put_behind_barriers(editor, node, [found["gate"]])
+
+
 def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]) -> None:
     inputs = [choices.opaque(editor.graph, t) if t in tensors else t for t in node.inputs]
     editor.replace(node, editor.build(node).copy(node, inputs), None)
@@ -95,3 +108,4 @@ def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]
 MARK = Pass("barrier", Numerics.EXACT, _mark)
 SUMS = Pass("barrier", Numerics.EXACT, at_each(ops.ADDS | {"AddN"}, _before_a_sum))
 RESHAPES = Pass("barrier", Numerics.EXACT, at_each({"Reshape"}, _before_a_reshape))
+SWISH = Pass("barrier", Numerics.EXACT, at_each({"Mul"}, _inside_a_swish))

@@ -32,6 +32,9 @@ def _rewrite(editor: Editor, node: Node) -> None:
 
 def flattened(editor: Editor, product: Product) -> Tensor:
     build = editor.build(product.node)
+    if editor.workspace.shapes.rank(product.x) == 2:
+        operands = [product.x, product.kernel]
+        return build.op("MatMul", operands, "flat", transpose_b=product.is_transposed)
     rows = build.reshape(product.x, [-1, product.rows], "rows")
     flat = build.op("MatMul", [rows, product.kernel], "flat", transpose_b=product.is_transposed)
     # Sizes taken from x, so that an x of the wrong width fails and is not cut up anew.

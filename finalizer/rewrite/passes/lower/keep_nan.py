@@ -16,6 +16,7 @@ from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
+from finalizer.rewrite.workspace import Workspace
 
 _RELUS = frozenset({"Relu", "Relu6"})
 _LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, "x", "kernel", name="linear", sole_use=True)
@@ -23,14 +24,18 @@ _LAYER = op(ops.ADDS | {"BiasAdd"}, _LINEAR, "bias", sole_use=True)
 _RESIDUAL = either(
     op(ops.ADDS | {"AddN"}, _LAYER, "y", sole_use=True), op("AddN", "y", _LAYER, sole_use=True)
 )
-_SURELY_FUSED = op(_RELUS, op("BiasAdd", _LINEAR, "bias", sole_use=True))
 _GELU = op("Mul", op("Mul", "half", op("BiasAdd", _LINEAR, "bias")), "gate")
 _MAY_BE_FUSED = op(_RELUS, either(_LAYER, _RESIDUAL, op(ops.BATCH_NORMS, ...)))
 _FUSED_IN_THE_SOURCE, _PERHAPS_FUSED = "fused in the source", "perhaps fused in the source"
 
 
+def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
+    found = match(workspace.graph, op(_RELUS, _LAYER), node.tensor)
+    return found is not None and workspace.shapes.rank(found["bias"]) == 1
+
+
 def _mark(editor: Editor, node: Node) -> None:
-    if match(editor.graph, _SURELY_FUSED, node.tensor):
+    if _is_surely_fused(editor.workspace, node):
         node.role = _FUSED_IN_THE_SOURCE
     elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
         node.role = _PERHAPS_FUSED
@@ -51,17 +56,22 @@ def _run(editor: Editor) -> None:
     doubted = [node for node in ends if finite.doubts(node.tensor)]
     kept = {node for node in doubted if node.role == _FUSED_IN_THE_SOURCE}
     if (
-        any(not match(graph, _SURELY_FUSED, node.tensor) for node in kept)
+        any(not _is_surely_fused(workspace, node) for node in kept)
         or any(node.role == _PERHAPS_FUSED for node in doubted)
         or any(node.role == MAKES_NAN for node in graph.nodes.values())
     ):
         kept.clear()
     # The last first, so that a replaced tensor is in no test that is still to be built.
     for node in reversed(doubted):
-        if node not in kept and (found := _fusion(graph, node)):
-            inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
-            if tested := frozenset[Tensor]().union(*map(finite.doubts, inputs)):
-                _choose(editor, node, found.node("linear"), finite.test(editor.build(node), tested))
+        if node in kept or not (found := _fusion(graph, node)):
+            continue
+        build, linear = editor.build(node), found.node("linear")
+        inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
+        if linear.op == "MatMul" and node.op in _RELUS and not node.role:
+            # As fast as the source, and on a few rows faster than a choice.
+            editor.replace(node, build.copy(node, [choices.opaque(graph, node.inputs[0])]), None)
+        elif tested := frozenset[Tensor]().union(*map(finite.doubts, inputs)):
+            _choose(editor, node, linear, finite.test(build, tested))
 
 
 def _choose(editor: Editor, node: Node, linear: Node, test: Tensor) -> None:

@@ -3,19 +3,16 @@
     conv(x, K)  =  x @ K[0, 0]
 
 oneDNN takes several times as long to start a convolution, and at this size starting is all it does.
-Its swish op is as slow to start, so a swish after the product is written as x / (1 + exp(-x)).
 """
 
 from __future__ import annotations
 
 from finalizer.graph.ir import Node
-from finalizer.graph.patterns import match, op
 from finalizer.rewrite.analysis.products import Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.lower.flat_products import flattened
 
-_SWISH = op("Mul", op("Reshape", ..., name="x"), op("Sigmoid", "x", sole_use=True))
 _LARGEST_KERNEL_BYTES = 512 << 10  # Beyond it, a convolution gains more by packing it only once.
 
 
@@ -37,16 +34,4 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, flattened(editor, product), "it runs as a matrix product")
 
 
-def _unfuse_swish(editor: Editor, node: Node) -> None:
-    found = match(editor.graph, _SWISH, node.tensor)
-    if not found or (editor.workspace.shapes.dims(found["x"]) or ())[1:-1] != (1, 1):
-        return
-    if editor.accepts(node, why_not_regrouped(editor.graph.dtype(node.tensor))):
-        build, x = editor.build(node), found["x"]
-        decay = build.op("Exp", [build.op("Neg", [x], "negated")], "decay")
-        divisor = build.op("AddV2", [decay, build.number(1)], "divisor")
-        editor.replace(node, build.op("RealDiv", [x, divisor], "swish"), None)
-
-
 PASS = Pass("single pixel", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite))
-SWISH = Pass("single pixel", Numerics.ROUNDING, at_each({"Mul"}, _unfuse_swish))

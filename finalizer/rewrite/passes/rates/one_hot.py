@@ -78,10 +78,11 @@ def _bag(terms: Terms, part: Part, found: Indicator) -> Tensor:
         rows = build.op("Maximum", [rows, build.constant(0, dtype)], "ids")
     counts = build.cast(build.op("Equal", [rows, ids], "in_range"), draft.graph.dtype(table))
     operands = [
-        build.op("ExpandDims", [counts, build.integers(-2)], "counts"),
         build.op("GatherV2", [table, rows, build.integers(0)], "rows"),
+        build.op("ExpandDims", [counts, build.integers(-1)], "counts"),
     ]
-    return build.op("Squeeze", [build.op("BatchMatMulV2", operands, "sum")], squeeze_dims=[-2])
+    # Not a batched matmul, which oneDNN is slow to start.
+    return build.op("Sum", [build.op("Mul", operands, "counted"), build.integers(-2)], "sum")
 
 
 def _look_up(terms: Terms, group: Mapping[Part, Indicator], columns: int) -> Tensor:

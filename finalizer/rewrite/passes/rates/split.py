@@ -59,8 +59,9 @@ class Split:
                 nodes.append(source)
                 pending += reversed(source.inputs[:-1])
                 continue
-            dims = shapes.dims(tensor) or ()
-            if len(dims) < 2 or not isinstance(width := dims[-1], int):
+            # The part's own matmul refuses another width, as the whole one did.
+            dims, usual = shapes.dims(tensor) or (), workspace.declared_shapes.partial(tensor)
+            if len(dims) < 2 or not usual or (width := usual[-1]) is None:
                 return None
             parts.append(Part(tensor, start, width, dims[:-1]))
             start += width
