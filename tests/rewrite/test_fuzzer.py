@@ -12,7 +12,7 @@ from finalizer.rewrite.passes.lower import barriers, keep_nan
 pytestmark = pytest.mark.slow
 # So that no rule depends on the luck of the draw.
 RARE = [Step("cached_kernel", 0, "loop"), Step("numeric_columns", 1), Step("padded_depthwise", 1)]
-RARE += [Step("tied_kernel", 0), Step("tiled_user", 3)]
+RARE += [Step("tied_kernel", 0), Step("transposed_kernel", 0), Step("tiled_user", 3)]
 RARE += [Step("squeeze_and_excite", seed) for seed in range(3)]
 
 
