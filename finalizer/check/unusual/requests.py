@@ -17,13 +17,17 @@ _FAR_OUT_OF_RANGE = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class Unusual:
-    """With `may_be_refused`, the request is outside the signature in more than a size."""
+    """With `may_be_refused`, the request is outside the signature in more than a size.
+
+    With `is_cropped`, its rows are smaller than the ordinary ones.
+    """
 
     signature: str
     kind: str
     inputs: Arrays
     may_be_refused: bool = False
     is_finite: bool = True
+    is_cropped: bool = False
 
 
 def unusual_requests(signature: Signature, ordinary: Arrays) -> Iterator[Unusual]:
@@ -31,7 +35,9 @@ def unusual_requests(signature: Signature, ordinary: Arrays) -> Iterator[Unusual
     name = signature.name
     yield Unusual(name, "ordinary values", ordinary)
     for kind, changed, axis in _other_shapes(ordinary):
-        yield Unusual(name, kind, ordinary | changed, may_be_refused=axis > 0)
+        is_cropped = axis > 0 and any(v.size < ordinary[k].size for k, v in changed.items())
+        inputs = ordinary | changed
+        yield Unusual(name, kind, inputs, may_be_refused=axis > 0, is_cropped=is_cropped)
     columns = [key for key, port in signature.inputs.items() if (port.shape or ())[1:] == (1,)]
     columns = [key for key in columns if key in ordinary and ordinary[key].ndim == 2]
     for keys in [columns, columns[:1]][: len(columns)]:

@@ -30,7 +30,7 @@ class UnusualTrial:
 
     def __init__(self, probes: Mapping[str, SignatureProbe]) -> None:
         self._probes = probes
-        self.sent = Counter[str]()  # To each signature of the last model.
+        self.sent = Counter[str]()  # To each signature of the last model, and compared.
         self._known: dict[Hashable, dict[Unusual, Reply]] = {}
         self._requests = {
             name: list(unusual_requests(probe.signature, _ordinary(probe)))
@@ -62,7 +62,6 @@ class UnusualTrial:
                 actual = serving.replies(model, requests, onednn, grappler=True)
             except SettingUnavailableError:  # A custom op that only this process has.
                 continue
-            self.sent.update(each.signature for each in actual if onednn == onednn_is_on())
             for request, text in self._differences(serving, reference, actual, onednn, tolerances):
                 shapes = shapes_text(request.inputs)
                 message = f"With oneDNN {setting}, a request with {request.kind} ({shapes}) {text}."
@@ -108,9 +107,10 @@ class UnusualTrial:
                     del left[request]
                 elif variant == (onednn, True) or not left[request]:
                     left[request] = text
+        self.sent.update(each.signature for each in actual if seen[each] and onednn == own)
         for request, text in left.items():
             # For an image smaller than its window, oneDNN answers with memory that nothing wrote.
-            is_garbage = request.is_finite and any(
+            is_garbage = request.is_cropped and any(
                 has_same_form(each, actual[request]) and judged(request, Expected(other), each)
                 for each, other in itertools.permutations(seen[request], 2)
             )
