@@ -91,8 +91,10 @@ class Fuzzer(contextlib.ExitStack):
                 is_delicate = canvas.has_steps or request.kind == "constant"
                 if not (text := difference(request, own[index], actual)):
                     continue
-                if is_garbage(
-                    request, own[index], of_source(self._runners[1], True)[index], actual
+                without_onednn = of_source(self._runners[1], True)[index]
+                if any(
+                    is_garbage(request, of_source(runner, grappler)[index], without_onednn, actual)
+                    for grappler in (True, False)
                 ):
                     continue
                 if all(
