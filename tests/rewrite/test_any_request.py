@@ -193,7 +193,7 @@ def test_a_model_with_choices_loads_in_python_and_can_be_finalized_again(finaliz
     for value in (1.0, np.nan):
         x = np.full((2, 4, 4, 32), value, "float32")
         expected = Outcome(outcome.folder, {"x": x}).assert_same({"x": x})["y"]
-        np.testing.assert_allclose(serve(x=x)["y"], expected, atol=1e-5)
+        np.testing.assert_allclose(serve(x=tf.constant(x))["y"], expected, atol=1e-5)
 
 
 def as_on_a_gpu(saved):

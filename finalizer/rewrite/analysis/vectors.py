@@ -67,7 +67,8 @@ def vector_for(
         if forms.keys().isdisjoint(node.inputs):
             continue
         given = [forms.get(each, _SAME) for each in node.inputs]
-        if _reads_a_missing_size(shapes, node, given):
+        needs_a_matrix = node.op.startswith("SparseCross") and _FLAT in given
+        if needs_a_matrix or _reads_a_missing_size(shapes, node, given):
             failures.append(node.name)
         elif _joins_features(shapes, node, features) and set(given) == {_ROW, _SAME}:
             joins.append(node.name)

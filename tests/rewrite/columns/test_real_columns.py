@@ -61,23 +61,23 @@ def test_every_kind_of_column_keeps_its_answers(tmp_path, inputs, parts):
             kinds = tf.feature_column.make_parse_example_spec(wide + deep)
             features = tf.io.parse_example(fed["examples"], kinds)
         with v1.variable_scope("model", partitioner=v1.fixed_size_partitioner(parts)):
-            outputs = {
-                "wide": v1.feature_column.linear_model(features, wide, units=2),
-                "deep": v1.keras.layers.DenseFeatures(deep)(features),
-            }
+            linear = v1.feature_column.linear_model(features, wide, units=2)
+            outputs = {"y": tf.concat([linear, v1.keras.layers.DenseFeatures(deep)(features)], 1)}
         for seed, each in enumerate(v1.global_variables()):  # A linear model starts at zero.
             with tf.control_dependencies([each.initializer]):
                 each._initializer_op = each.assign(weights(*each.shape, seed=seed))
         return {"serving_default": v1.saved_model.predict_signature_def(fed, outputs)}
 
     outcome = Outcome(save_graph(tmp_path / "model", build), request)
-    assert outcome.assert_same(request)["wide"].std(0).all()
+    assert outcome.assert_same(request)["y"][:, :2].std(0).all()
     assert outcome.count("SparseFillEmptyRows", "Unique", "Stitch") == 0
     assert outcome.count("LookupTableFind") == 2
     outcome.assert_same_error({name: value[:0] for name, value in request.items()})
     if inputs == "raw":
         assert outcome.count("SparseSegment") == 2  # The crossed column, on each side.
         outcome.assert_same_error(RAW | {"id": column(0, 10, 0, 0)})
+        outcome.assert_same_error(RAW | {"tag": RAW["tag"][:, 0]})
+        outcome.assert_same(RAW | {"number": RAW["number"][:, 0]})
 
 
 @pytest.mark.parametrize("kind", ["list", "file"])
@@ -103,7 +103,22 @@ def test_a_vector_still_passes_for_a_numeric_column(rewritten_graph):
         x = v1.placeholder(tf.float32, [None, 1])
         return {"x": x}, {"y": tf.reshape(x, [tf.shape(x)[0], 1]) @ weights(1, 2)}
 
-    assert rewritten_graph(build, {"x": weights(3)}).count("Shape") == 0
+    outcome = rewritten_graph(build, {"x": weights(3)})
+    assert outcome.count("StridedSlice", "Pack") == 0
+    outcome.assert_same_error({"x": weights(3, 2)})
+
+
+@pytest.mark.estimator
+def test_a_cross_refuses_a_vector_so_its_column_keeps_its_rank(rewritten_graph):
+    def build():
+        fed = {key: v1.placeholder(tf.string, [None, 1]) for key in ("word", "tag")}
+        fc = tf.feature_column
+        columns = [fc.categorical_column_with_hash_bucket("word", 7), fc.crossed_column([*fed], 9)]
+        return fed, {"y": v1.feature_column.linear_model(fed, columns)}
+
+    outcome = rewritten_graph(build, {key: RAW[key] for key in ("word", "tag")})
+    assert outcome.count("SparseSegment") == 1
+    outcome.assert_same_error({"word": RAW["word"][:, 0], "tag": RAW["tag"]})
 
 
 def test_keras_preprocessing_layers_share_one_look_up(tmp_path):

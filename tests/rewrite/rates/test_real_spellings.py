@@ -69,13 +69,20 @@ def test_keras(name, tmp_path):
     assert rule in outcome.rules
     outcome.assert_same(request(1))
     if rule == "only what is read":
-        assert queries_of(outcome.saved.meta_graph) == {1}
+        assert queries_of(outcome, request(2)) == {1}
 
 
-def queries_of(meta_graph):
-    with tf.Graph().as_default() as graph:
-        tf.graph_util.import_graph_def(meta_graph.graph_def)
-    return {op.outputs[0].shape[-2] for op in graph.get_operations() if op.type == "Softmax"}
+def queries_of(outcome, request):
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        signatures = v1.saved_model.load(session, ["serve"], str(outcome.folder)).signature_def
+        feeds = {
+            s.inputs[k].name: v
+            for s in signatures.values()
+            for k, v in request.items()
+            if k in s.inputs
+        }
+        scores = [op.outputs[0] for op in graph.get_operations() if op.type == "Softmax"]
+        return {each.shape[-2] for each in session.run(scores, feeds)}
 
 
 @pytest.mark.estimator
