@@ -232,3 +232,21 @@ def test_an_assertion_hides_no_work(finalized):
         return x @ (m.a @ m.b)
 
     assert finalized(serve, x=[None, 32]).changes.work_saved > 0
+
+
+@pytest.mark.parametrize("activation", [tf.identity, tf.nn.relu, tf.nn.silu])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_empty_image_does_not_come_back_with_its_own_channels(finalized, channels, activation):
+    def serve(m, x):
+        return activation(tf.nn.conv2d(x, m.k[:, :, :channels], 1, "SAME") * m.s + m.t)
+
+    def reply(model):
+        try:
+            return model.run("serving_default", {"x": weights(0, 4, 4, channels)})["y"].shape
+        except tf.errors.InvalidArgumentError:
+            return "refused"
+
+    outcome = finalized(serve, x=[None, 4, 4, channels])
+    assert "scale and shift" in outcome.rules
+    assert reply(outcome.model) == reply(outcome.source)
+    outcome.assert_same({"x": weights(2, 4, 4, channels)})

@@ -31,6 +31,7 @@ from finalizer.rewrite.passes.hoist import frames, functions, modules
 from finalizer.rewrite.passes.lower import (
     activations,
     barriers,
+    empty_images,
     flat_products,
     head_transposes,
     keep_nan,
@@ -101,6 +102,7 @@ PASSES = [
     barriers.RESHAPES,
     barriers.SWISH,
     keep_nan.PASS,
+    empty_images.PASS,
     narrow_tables.PASS,
     narrow_products.PASS,
 ]

@@ -19,6 +19,7 @@ def _normalised(c, x):
 
 def batch_norm(c):
     x = c.image()
+    x = x[..., : c.pick(1, 3)] if c.maybe(0.5) else x
     x = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]) if c.maybe() else x
     y = _convolved(c, x, c.pick(1, 3), c.pick(1, 2), c.pick("SAME", "VALID"))
     y = c.activated(_normalised(c, c.leaked(y)))

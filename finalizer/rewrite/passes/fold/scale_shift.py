@@ -19,6 +19,7 @@ from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regro
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.output import constants
 from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
 from finalizer.rewrite.workspace import Workspace
 
 _SCALES = frozenset({"Mul", "RealDiv", "Neg"}) | ops.BATCH_NORMS
@@ -229,6 +230,20 @@ def _objection(workspace: Workspace, chain: _Chain, recipes: dict[str, object]) 
     )
 
 
+def _tags_for_channels(workspace: Workspace, chain: _Chain) -> set[str]:
+    """What the steps would make of a convolution that returned its input's channels."""
+    ((axis, size),) = chain.channels.items()
+    shape = workspace.shapes.partial(chain.linear.inputs[0])
+    given = shape[axis] if shape else None
+    steps = [step for step in chain.steps if step.op not in _RESHAPES]
+    unfused = steps[steps[0].op == "BiasAdd" :]
+    operands = filter(workspace.is_fixed, (each for step in unfused for each in step.inputs))
+    if given == size or all(math.prod(workspace.shapes.full(t) or ()) == 1 for t in operands):
+        return set()
+    broadcasts = given in (1, None) and all(step.op in ops.ELEMENTWISE for step in steps)
+    return {HAD_CHANNELS_BROADCAST if broadcasts else HAD_CHANNELS_TESTED}
+
+
 def _fold(editor: Editor, chain: _Chain) -> None:
     workspace, graph, linear = editor.workspace, editor.graph, chain.linear
     build = editor.build(linear)
@@ -244,6 +259,8 @@ def _fold(editor: Editor, chain: _Chain) -> None:
             lined_up = list(workspace.shapes.full(kernel) or ())[2:]
         kernel = build.op("Mul", [kernel, build.reshape(scale, lined_up)], "kernel")
     result = graph.copy(linear, [linear.inputs[0], kernel]).tensor
+    if linear.op in ops.CONVOLUTIONS:
+        graph[result].tags |= _tags_for_channels(workspace, chain)
     if shift:
         shift = build.broadcast(shift, sizes, "bias")
         fuses = not _is_grouped(workspace, chain)
