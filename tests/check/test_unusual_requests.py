@@ -59,6 +59,18 @@ def test_sound_rewrites_pass_and_the_report_counts_the_requests(tmp_path, server
 
 
 @pytest.mark.parametrize("server", SERVERS)
+def test_a_reference_may_need_xla_where_its_finalized_form_does_not(tmp_path, server):
+    def serve(m, x):
+        grouped = tf.function(lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), jit_compile=True)
+        return grouped(x, m.k[:, :, :1])
+
+    source = export(tmp_path / "m", serve, **IMAGES)
+    report = finalizer.finalize(source, tmp_path / "out", server=server)
+    assert (report.check.verdict, report.check.flags, report.notes) == ("matches", [], [])
+    assert report.check.signatures[0].unusual_requests > 5
+
+
+@pytest.mark.parametrize("server", SERVERS)
 def test_a_rewrite_that_loses_a_nan_is_left_out(tmp_path, monkeypatch, server):
     without(monkeypatch, keep_nan.PASS)
     source = export(tmp_path / "m", normalised, **IMAGES)

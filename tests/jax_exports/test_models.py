@@ -103,3 +103,4 @@ def test_a_servers_refusal_is_put_into_words():
 def test_tf_serving_takes_a_default_export_once_it_is_finalized(tmp_path):
     report = finalizer.finalize(export(tmp_path / "m", product), tmp_path / "out", server="binary")
     assert (report.check.verdict, report.check.on_tf_serving) == ("matches", True)
+    assert report.check.signatures[0].unusual_requests

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -16,12 +17,13 @@ from finalizer.base.errors import CheckError
 from finalizer.base.units import shapes_text
 from finalizer.check.reference.probing import SignatureProbe, batch_size
 from finalizer.check.reference.variation import nudged, request_size
-from finalizer.check.unusual.judging import Expected, Reply, difference, has_same_form
+from finalizer.check.unusual.judging import Expected, Refusal, Reply, difference, has_same_form
 from finalizer.check.unusual.requests import Unusual, unusual_requests
 from finalizer.check.unusual.sending import Serving
 from finalizer.runtime.private import onednn_is_on
 from finalizer.runtime.session import Arrays
 from finalizer.serving.embedded.worker import SettingUnavailableError
+from finalizer.serving.servers import EmbeddedServer, Server
 from finalizer.storage.saved_model import SavedModel
 
 
@@ -62,26 +64,40 @@ class UnusualTrial:
                 actual = serving.replies(model, requests, onednn, grappler=True)
             except SettingUnavailableError:  # A custom op that only this process has.
                 continue
-            for request, text in self._differences(serving, reference, actual, onednn, tolerances):
+            server = self._server_for(reference, serving.server, actual)
+            for request, text in self._differences(server, reference, actual, onednn, tolerances):
                 shapes = shapes_text(request.inputs)
                 message = f"With oneDNN {setting}, a request with {request.kind} ({shapes}) {text}."
                 found.setdefault(request.signature, message)
         return found
 
+    def _server_for(
+        self, reference: SavedModel, server: Server, actual: Mapping[Unusual, Reply]
+    ) -> Server:
+        """A rewrite may have removed the op that keeps the reference from running on this one."""
+        known = self._replies(server, reference, list(actual), onednn_is_on(), True)
+        firsts = {self._requests[each.signature][0] for each in actual}
+        runs = all(_answers(known, each) for each in firsts if _answers(actual, each))
+        return server if runs else EmbeddedServer()
+
+    def _replies(
+        self, server: Server, reference: SavedModel, requests: list[Unusual], *variant: bool
+    ) -> dict[Unusual, Reply]:
+        known = self._known.setdefault((server.description, *variant), {})
+        missing = [each for each in dict.fromkeys(requests) if each not in known]
+        with contextlib.suppress(CheckError):  # It does not load in that way.
+            known |= Serving(server, xla=True).replies(reference, missing, *variant)
+        return known
+
     def _differences(
         self,
-        serving: Serving,
+        server: Server,
         reference: SavedModel,
         actual: Mapping[Unusual, Reply],
         onednn: bool,
         tolerances: Mapping[str, float],
     ) -> Iterator[tuple[Unusual, str]]:
-        def replies(requests: list[Unusual], *variant: bool) -> dict[Unusual, Reply]:
-            known = self._known.setdefault((serving.server.description, *variant), {})
-            missing = [each for each in dict.fromkeys(requests) if each not in known]
-            with contextlib.suppress(CheckError):  # It does not load in that way.
-                known |= serving.replies(reference, missing, *variant)
-            return known
+        replies = functools.partial(self._replies, server, reference)
 
         def judged(request: Unusual, expected: Expected, reply: Reply) -> str | None:
             return difference(request, expected, reply, self._probes[request.signature], tolerances)
@@ -94,6 +110,8 @@ class UnusualTrial:
             firsts = {each: self._requests[each.signature][0] for each in left}
             known = replies([*firsts.values(), *left], *variant)
             for request in [each for each in left if each in known]:
+                if _answers(actual, firsts[request]) and not _answers(known, firsts[request]):
+                    continue  # It does not run at all in this way.
                 seen[request].append(known[request])
                 expected = Expected(known[request], None, known.get(firsts[request]))
                 text = judged(request, expected, actual[request])
@@ -116,6 +134,10 @@ class UnusualTrial:
             )
             if text and not is_garbage:
                 yield request, text
+
+
+def _answers(replies: Mapping[Unusual, Reply], request: Unusual) -> bool:
+    return request in replies and not isinstance(replies[request], Refusal)
 
 
 def _ordinary(probe: SignatureProbe) -> Arrays:
