@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,13 @@ from tensorflow_serving.apis import classification_pb2, inference_pb2, predict_p
 
 from finalizer.base.errors import InputError, RequestError
 from finalizer.runtime.effects import PYTHON_OPS, needs_xla
-from finalizer.runtime.meta_graph import INIT_SIGNATURE, Signature, all_nodes, reachable_nodes
+from finalizer.runtime.meta_graph import (
+    INIT_SIGNATURE,
+    INPUT_CHECK,
+    Signature,
+    all_nodes,
+    reachable_nodes,
+)
 from finalizer.runtime.session import Array, Arrays, SessionModel, error_text
 from finalizer.serving.embedded.flags import Flags
 from finalizer.serving.protocol.codec import decode, encode
@@ -214,7 +221,10 @@ class Servable:
         try:
             return self.session.run(signature.name, inputs, outputs, timeout=timeout)
         except tf.errors.OpError as error:
-            raise RequestError(error_text(error), code=_CODE_NAMES[error.error_code]) from None
+            # The name of a failed input check says which input, and what is wrong with it.
+            check = re.findall(rf"{INPUT_CHECK}/[\w./-]+", error.message)[-1:]
+            message = " at ".join([error_text(error), *check])
+            raise RequestError(message, code=_CODE_NAMES[error.error_code]) from None
 
 
 def _serialized_examples(given: Any) -> Array:
