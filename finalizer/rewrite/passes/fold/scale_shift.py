@@ -236,11 +236,12 @@ def _tags_for_channels(workspace: Workspace, chain: _Chain) -> set[str]:
     shape = workspace.shapes.partial(chain.linear.inputs[0])
     given = shape[axis] if shape else None
     steps = [step for step in chain.steps if step.op not in _RESHAPES]
-    unfused = steps[steps[0].op == "BiasAdd" :]
+    fused = {"BiasAdd", *(ops.BATCH_NORMS if chain.linear.op == "Conv2D" else ())}
+    unfused = steps[steps[0].op in fused :]
     operands = filter(workspace.is_fixed, (each for step in unfused for each in step.inputs))
     if given == size or all(math.prod(workspace.shapes.full(t) or ()) == 1 for t in operands):
         return set()
-    broadcasts = given in (1, None) and all(step.op in ops.ELEMENTWISE for step in steps)
+    broadcasts = given in (1, None) and all(step.op in ops.ELEMENTWISE for step in unfused)
     return {HAD_CHANNELS_BROADCAST if broadcasts else HAD_CHANNELS_TESTED}
 
 
