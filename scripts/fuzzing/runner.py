@@ -1,6 +1,7 @@
 """Answers requests in a child process with stock TensorFlow alone, so that a crash is a finding."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -100,6 +101,10 @@ def _answers(folder: str, requests: list[dict], grappler: bool) -> Iterator[Answ
 
     meta_graph, config = _meta_graph(folder), tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = not grappler
+    bodies = [each.node_def for each in meta_graph.graph_def.library.function]
+    for node in itertools.chain(meta_graph.graph_def.node, *bodies) if not grappler else ():
+        if "config_proto" in node.attr:  # A call optimises its function by a config of its own.
+            node.attr["config_proto"].s = config.SerializeToString()
     signature, saver = meta_graph.signature_def["serving_default"], meta_graph.saver_def
     with tf.Graph().as_default() as graph, tf.compat.v1.Session(config=config) as session:
         tf.graph_util.import_graph_def(meta_graph.graph_def, name="")

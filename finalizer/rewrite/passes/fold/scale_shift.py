@@ -236,7 +236,9 @@ def _tags_for_channels(workspace: Workspace, chain: _Chain) -> set[str]:
     shape = workspace.shapes.partial(chain.linear.inputs[0])
     given = shape[axis] if shape else None
     steps = [step for step in chain.steps if step.op not in _RESHAPES]
-    fused = {"BiasAdd", *(ops.BATCH_NORMS if chain.linear.op == "Conv2D" else ())}
+    # Grappler fuses a batch norm and a tanh too, into an op that refuses every request.
+    has_tanh = any(user.op == "Tanh" for user in workspace.graph.users(steps[0].name))
+    fused = {"BiasAdd", *(ops.BATCH_NORMS if chain.linear.op == "Conv2D" and not has_tanh else ())}
     unfused = steps[steps[0].op in fused :]
     operands = filter(workspace.is_fixed, (each for step in unfused for each in step.inputs))
     if given == size or all(math.prod(workspace.shapes.full(t) or ()) == 1 for t in operands):
