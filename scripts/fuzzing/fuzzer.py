@@ -17,7 +17,7 @@ from finalizer.rewrite.passes.order import PASSES
 from .judging import difference, is_garbage
 from .programs import Program
 from .requests import nudged, requests_for
-from .runner import Runner
+from .runner import GRAPPLER, Runner
 
 # The first two change nothing. The last needs JAX, and has random programs of its own.
 _NOT_FUZZED = (keep_nan.MARK, barriers.MARK, modules.PASS)
@@ -76,7 +76,7 @@ class Fuzzer(contextlib.ExitStack):
         self.requests += len(requests)
 
         @functools.cache
-        def of_source(runner: Runner, grappler: bool):
+        def of_source(runner: Runner, grappler: str):
             return runner.answers(source, arrays, grappler)
 
         @functools.cache
@@ -84,17 +84,17 @@ class Fuzzer(contextlib.ExitStack):
             return self._runners[1].answers(source, list(map(nudged, requests)))
 
         for runner in self._runners:
-            others = [(each, grappler) for grappler in (True, False) for each in self._runners]
+            others = [(each, grappler) for grappler in GRAPPLER for each in self._runners]
             for index, actual in enumerate(runner.answers(result, arrays)):
-                request, own = requests[index], of_source(runner, True)
+                request, own = requests[index], of_source(runner, GRAPPLER[0])
                 may_be_nan = request.kind == "non-finite" and matrix_chains.PASS in fired
                 is_delicate = canvas.has_steps or request.kind == "constant"
                 if not (text := difference(request, own[index], actual)):
                     continue
-                without_onednn = of_source(self._runners[1], True)[index]
+                without_onednn = of_source(self._runners[1], GRAPPLER[0])[index]
                 if any(
                     is_garbage(request, of_source(runner, grappler)[index], without_onednn, actual)
-                    for grappler in (True, False)
+                    for grappler in GRAPPLER
                 ):
                     continue
                 if all(

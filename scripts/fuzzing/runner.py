@@ -21,6 +21,7 @@ class Refusal(NamedTuple):
     message: str
 
 
+GRAPPLER = ("everywhere", "in calls", "nowhere")  # Where it runs. A server has the first.
 CRASH = Refusal("crash", "the process ended")
 Answer = dict[str, np.ndarray] | Refusal
 
@@ -41,7 +42,9 @@ class Runner:
         self._pipe.close()
         self._process.join()
 
-    def answers(self, folder: Path, requests: list[dict], grappler: bool = True) -> list[Answer]:
+    def answers(
+        self, folder: Path, requests: list[dict], grappler: str = GRAPPLER[0]
+    ) -> list[Answer]:
         """Memory that a request corrupts may end the process later. The last request gets that."""
         found: list[Answer] = []
         while len(found) < len(requests):
@@ -95,14 +98,16 @@ def _meta_graph(folder: str):
     return SavedModel.FromString(Path(folder, "saved_model.pb").read_bytes()).meta_graphs[0]
 
 
-def _answers(folder: str, requests: list[dict], grappler: bool) -> Iterator[Answer]:
+def _answers(folder: str, requests: list[dict], grappler: str) -> Iterator[Answer]:
     """As TF Serving runs a model: no soft placement, and no check of shapes."""
     import tensorflow as tf
 
     meta_graph, config = _meta_graph(folder), tf.compat.v1.ConfigProto()
-    config.graph_options.rewrite_options.disable_meta_optimizer = not grappler
+    config.graph_options.rewrite_options.disable_meta_optimizer = grappler != "everywhere"
     bodies = [each.node_def for each in meta_graph.graph_def.library.function]
-    for node in itertools.chain(meta_graph.graph_def.node, *bodies) if not grappler else ():
+    for node in (
+        itertools.chain(meta_graph.graph_def.node, *bodies) if grappler == "nowhere" else ()
+    ):
         if "config_proto" in node.attr:  # A call optimises its function by a config of its own.
             node.attr["config_proto"].s = config.SerializeToString()
     signature, saver = meta_graph.signature_def["serving_default"], meta_graph.saver_def
