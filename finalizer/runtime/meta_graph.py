@@ -17,8 +17,8 @@ INIT_SIGNATURE = "__saved_model_init_op"
 _TRAIN_SIGNATURE = "__saved_model_train_op"
 INIT_COLLECTION = "saved_model_main_op"
 ASSETS_COLLECTION = "saved_model_assets"
-# The number is the format's version. The value lists phrases such as "int8 tables".
 INPUT_CHECK = "shape_of_input"  # How the names begin of the nodes that refuse an input's shape.
+# The number is the format's version. The value lists phrases such as "int8 tables".
 PRECISION_COLLECTION = "finalizer/reduced_precision/1"
 _ONLY_CPU = tf.DeviceSpec(job="localhost", replica=0, task=0, device_type="CPU", device_index=0)
 

@@ -34,7 +34,7 @@ def is_scratch(name: str) -> bool:
 def is_abandoned_by_name(name: str) -> bool:
     """For a store that has neither locks nor times of folders."""
     found = _NAME.fullmatch(name)
-    return bool(found and found[2]) and is_long_ago(int(name.split("-")[2]))
+    return bool(found and found[2] and is_long_ago(int(found[2])))
 
 
 def is_long_ago(seconds: float) -> bool:

@@ -95,7 +95,7 @@ class Assets:
             return {name: self._from_words(name, entries.values.reshape(-1), origin)}
         uses = [each for each in self.vocabularies if each.asset == name]
         if uses and is_list and all(use.columns == {_WHOLE_LINE, _LINE_NUMBER} for use in uses):
-            words = [w if isinstance(w, bytes) else b"%d" % w for w in entries.values.reshape(-1)]
+            words = _as_lines(entries.values)
             return {name: NewAsset(origin, (uses[0].lines, len(words)), _joined(words))}
         if name in self._files and file:
             content = _read(file)
@@ -123,9 +123,7 @@ class Assets:
     def _inline_words(self, name: str, path: str, content: bytes) -> Array:
         members = self._inline[name]
         old = members[0].entries(self._catalogue.evaluator).values.reshape(-1)
-        lines = checked_lines(
-            path, content, [w if isinstance(w, bytes) else b"%d" % w for w in old]
-        )
+        lines = checked_lines(path, content, _as_lines(old))
         if any(each.kind == "vocabulary" for each in members):
             refuse_repeats(path, lines)
         try:
@@ -164,6 +162,10 @@ def _vocabularies_of(model: Model, files: list[str]) -> list[Vocabulary]:
         for name in sources_of(model, [node.inputs[1].node])
         if name in files
     ]
+
+
+def _as_lines(words: Array) -> list[bytes]:
+    return [each if isinstance(each, bytes) else b"%d" % each for each in words.reshape(-1)]
 
 
 def _joined(lines: list[bytes]) -> bytes:

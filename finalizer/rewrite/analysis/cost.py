@@ -18,6 +18,7 @@ from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by, 
 from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.runtime import effects
 
+_TOUCH_NO_VALUES = ops.VIEWS | ops.SHAPE_READERS | {"EnsureShape"}
 _FLOPS_PER_SECOND = 6e10
 _BYTES_PER_SECOND = 2e10
 _SECONDS_PER_OP = 2e-6
@@ -136,9 +137,7 @@ def _work_of(node: Node, request: Request) -> Work:
     if modules := summaries_in(request.shapes.graph, node):
         rows = (Work(*(request.batch * count for count in each.per_row)) for each in modules)
         return sum((*rows, *(Work(*each.once) for each in modules)), Work(ops=1))
-    if node.op in ops.VIEWS | ops.SHAPE_READERS | {
-        "EnsureShape"
-    } or not request.shapes.graph.dtypes(node):
+    if node.op in _TOUCH_NO_VALUES or not request.shapes.graph.dtypes(node):
         return Work(ops=1)
     if "Gather" in node.op or node.op in ("Slice", "StridedSlice"):
         return Work(1, 0, request.bytes(node.tensor))
