@@ -67,10 +67,8 @@ class Canvas:
 
     def rows(self) -> tf.Tensor:
         earlier = self._earlier(2, 3, 4)
-        if earlier is None and self.maybe(0.1):
-            return self.input("batch", self.width + 3)[:, self.pick(slice(3, None), slice(-3))]
         if earlier is None:
-            return self.input("batch", self.width)
+            return self._features("batch")
         middle = list(range(1, earlier.shape.rank - 1))
         return tf.reduce_mean(earlier, middle) if middle else earlier
 
@@ -79,7 +77,13 @@ class Canvas:
             return earlier
         if self.maybe():
             return tf.gather(self.table(40, self.width), self.ids(40, "length"))
-        return self.input("batch", "length", self.width)
+        return self._features("batch", "length")
+
+    def _features(self, *axes: str) -> tf.Tensor:
+        """Now and then a slice of an input, whose width no rule may then rely on."""
+        if self.maybe(0.1):
+            return self.input(*axes, self.width + 3)[..., self.pick(slice(3, None), slice(-3))]
+        return self.input(*axes, self.width)
 
     def rows_or_sequence(self) -> tf.Tensor:
         return self.sequence() if self.maybe(0.4) else self.rows()

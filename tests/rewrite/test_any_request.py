@@ -250,3 +250,24 @@ def test_an_empty_image_does_not_come_back_with_its_own_channels(finalized, chan
     assert "scale and shift" in outcome.rules
     assert reply(outcome.model) == reply(outcome.source)
     outcome.assert_same({"x": weights(2, 4, 4, channels)})
+
+
+def test_an_einsum_of_unproved_width_takes_no_matmuls_place(finalized):
+    def serve(m, x):
+        x = x[:, 3:]
+        return tf.einsum("...i,io->...o", x, m.thin) + (x @ m.thin[:, :2]) @ m.a[:2, :4]
+
+    outcome = finalized(serve, x=[None, 515])
+    outcome.assert_same({"x": weights(4, 515)})
+    outcome.assert_same_error({"x": weights(4, 0)})
+
+
+def test_a_part_of_unproved_width_is_not_split_from_behind_a_reshape(finalized):
+    def serve(m, x):
+        users = tf.tile(x[:, None, :-3], [1, 600, 1])
+        items = tf.tile(m.table[None, :, :16], [tf.shape(x)[0], 1, 1])
+        return tf.reshape(tf.concat([users, items], 2), [-1, 32]) @ m.a
+
+    outcome = finalized(serve, x=[None, 19])
+    for width in (19, 1):
+        outcome.assert_same({"x": weights(4, width)})

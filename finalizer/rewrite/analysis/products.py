@@ -53,6 +53,8 @@ class Product:
         if shape is None or len(shape) != 2:
             return None
         rows, columns = reversed(shape) if is_transposed else shape
+        if node.op == "Einsum" and (workspace.shapes.dims(node.inputs[0]) or ())[-1:] != (rows,):
+            return None  # It answers a width of 0, which the other spellings refuse.
         return cls(node, node.inputs[0], node.inputs[1], is_transposed, rows, columns)
 
     @property

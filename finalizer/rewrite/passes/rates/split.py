@@ -59,13 +59,15 @@ class Split:
                 nodes.append(source)
                 pending += reversed(source.inputs[:-1])
                 continue
-            # The part's own matmul refuses another width, as the whole one did.
             dims, usual = shapes.dims(tensor) or (), workspace.declared_shapes.partial(tensor)
             if len(dims) < 2 or not usual or (width := usual[-1]) is None:
                 return None
             parts.append(Part(tensor, start, width, dims[:-1]))
             start += width
-        if start != product.rows:
+        # A part's own MatMul refuses another width, which a reshape or a second part could hide.
+        unproved = [each for each in parts if (shapes.dims(each.tensor) or ())[-1] != each.width]
+        is_checked = joined == product.x and shapes.rank(joined) == 2
+        if start != product.rows or len(unproved) > is_checked:
             return None
         last, bias = bias_after(workspace, product)
         return cls(editor, product, joined, parts, last, bias, [*nodes, last])
