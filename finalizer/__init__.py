@@ -25,14 +25,14 @@ if TYPE_CHECKING:
     from finalizer.release.comparison import compare
     from finalizer.release.finalize import finalize, inspect
     from finalizer.release.grafting import GraftReport, graft
-    from finalizer.release.history import (
+    from finalizer.release.publishing.history import (
         RollbackReport,
         Version,
         VersionsReport,
         rollback,
         versions,
     )
-    from finalizer.release.publish import publish
+    from finalizer.release.publishing.publish import publish
     from finalizer.release.verify import verify
     from finalizer.serving.client import Client
     from finalizer.serving.embedded.serve import serve
@@ -103,11 +103,11 @@ _MODULE_OF = {
     "RestoreHook": "training.v1.hooks.restore_hook",
     "SignatureReport": "check.report",
     "UpdateContext": "training.v1.hooks.updater",
-    "RollbackReport": "release.history",
+    "RollbackReport": "release.publishing.history",
     "UpdateHook": "training.v1.hooks.update_hook",
     "VerifyReport": "check.report",
-    "Version": "release.history",
-    "VersionsReport": "release.history",
+    "Version": "release.publishing.history",
+    "VersionsReport": "release.publishing.history",
     "bench": "release.benchmark",
     "compare": "release.comparison",
     "export_estimator": "training.estimator.export",
@@ -116,13 +116,13 @@ _MODULE_OF = {
     "graft": "release.grafting",
     "inspect": "release.finalize",
     "precompute": "training.v1.declare.api",
-    "publish": "release.publish",
-    "rollback": "release.history",
+    "publish": "release.publishing.publish",
+    "rollback": "release.publishing.history",
     "run_at_end": "training.v1.declare.api",
     "serve": "serving.embedded.serve",
     "use_cache": "training.estimator.use_cache",
     "verify": "release.verify",
-    "versions": "release.history",
+    "versions": "release.publishing.history",
 }
 
 if not TYPE_CHECKING:

@@ -10,8 +10,8 @@ import pytest
 import finalizer
 from finalizer.storage.checkpoint_state import CachedKeys, read_cached_keys, resolve_checkpoint
 from finalizer.storage.checkpoints import CheckpointReader
-from finalizer.storage.version_record import REPORT_FILE
-from finalizer.storage.versions import plain_export_of
+from finalizer.storage.versioning.version_record import REPORT_FILE
+from finalizer.storage.versioning.versions import plain_export_of
 from finalizer.training.estimator.best_export import best_evaluation
 
 RELEASED = Path(__file__).parent / "released"

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import finalizer
-from finalizer.cli import (
+from finalizer.cli.commands import (
     bench,
     compare,
     demo,

@@ -9,9 +9,9 @@ from finalizer.cli.page import Page
 
 if TYPE_CHECKING:
     from finalizer.release.build import FinalizeReport
-    from finalizer.release.precision import PrecisionReport
+    from finalizer.release.candidates.precision import PrecisionReport
+    from finalizer.release.candidates.tune import TuneReport
     from finalizer.release.refresh.source import Replaced
-    from finalizer.release.tune import TuneReport
 
 _MOST_LINES = 4
 

@@ -24,7 +24,7 @@ from finalizer.serving.servers import Server, choose_servers
 from finalizer.storage.checkpoint_state import read_cached_keys
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import PathLike, as_path, is_local, staging_folder
-from finalizer.storage.version_record import REPORT_FILE
+from finalizer.storage.versioning.version_record import REPORT_FILE
 from finalizer.training.estimator.availability import HAS_ESTIMATOR
 
 _USER = 7

@@ -99,7 +99,7 @@ def _pad(known: Known, node: Node, first: tuple[Dim, ...]) -> Dims:
     return [strided(dim, int(pair.sum())) for dim, pair in zip(first, amounts, strict=False)]
 
 
-@_rule(ops.MATRIX_PRODUCTS)
+@_rule(ops.MATMULS)
 def _matrix_product(known: Known, node: Node, left: tuple[Dim, ...]) -> Dims:
     right = known.dims(node.inputs[1])
     if right is None or min(len(left), len(right)) < 2:

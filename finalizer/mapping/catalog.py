@@ -17,7 +17,7 @@ from finalizer.storage.checkpoint_state import CACHED_KEYS, latest_checkpoint, r
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import PathLike, as_path
 from finalizer.storage.saved_model import is_saved_model
-from finalizer.storage.versions import list_models
+from finalizer.storage.versioning.versions import list_models
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"

@@ -12,10 +12,10 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check, Checker
 from finalizer.inputs.read import read_inputs
-from finalizer.release.bisection import Bisection
-from finalizer.release.precision import Narrower, PrecisionReport, thresholds_for
+from finalizer.release.candidates.bisection import Bisection
+from finalizer.release.candidates.precision import Narrower, PrecisionReport, thresholds_for
+from finalizer.release.candidates.tune import Tuner, TuneReport, require_requests_to_tune
 from finalizer.release.refresh.source import Replaced
-from finalizer.release.tune import Tuner, TuneReport, require_requests_to_tune
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.pipeline import Rewriter

@@ -8,14 +8,14 @@ from finalizer.base.progress import log
 from finalizer.base.units import size_text
 from finalizer.check.options import CheckOptions
 from finalizer.release.build import build_and_check, relabelled
-from finalizer.release.landing import Landing
+from finalizer.release.publishing.landing import Landing
 from finalizer.release.stored_report import store_report
 from finalizer.release.warmup import Warmup
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.storage.files import PathLike, as_path, copy_folder, staging_folder
 from finalizer.storage.saved_model import open_saved_model
-from finalizer.storage.version_record import VersionRecord
-from finalizer.storage.versions import check_export_base
+from finalizer.storage.versioning.version_record import VersionRecord
+from finalizer.storage.versioning.versions import check_export_base
 
 
 def finalize_and_publish(

@@ -27,8 +27,8 @@ from finalizer.rewrite.pipeline import rewrite
 from finalizer.storage import files
 from finalizer.storage.files import PathLike
 from finalizer.storage.saved_model import Tags, open_saved_model
-from finalizer.storage.version_record import record_check
-from finalizer.storage.versions import contains
+from finalizer.storage.versioning.version_record import record_check
+from finalizer.storage.versioning.versions import contains
 
 
 def inspect(

@@ -17,7 +17,7 @@ from finalizer.storage.checkpoint_copies import read_back
 from finalizer.storage.files import is_local
 from finalizer.storage.graph_limits import GraphLimitError, check_graph
 from finalizer.storage.saved_model import SavedModel, check_files, is_saved_model, read_proto
-from finalizer.storage.versions import list_versions
+from finalizer.storage.versioning.versions import list_versions
 
 # These are faults of this process's access, and say nothing of what a server finds.
 _NO_ACCESS = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from finalizer.storage.files import remove_tree
-from finalizer.storage.version_record import REPORT_FILE, runtime_name, source_name
+from finalizer.storage.versioning.version_record import REPORT_FILE, runtime_name, source_name
 
 # In what a run on requests found, only these fields hold text that no request can reach.
 _FIXED_TEXT = frozenset(

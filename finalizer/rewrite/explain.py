@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops, placement
 from finalizer.graph.ir import Node
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, constant_bytes
@@ -43,7 +43,7 @@ def explain(
             bytes_dropped += math.prod(checkpoint.shapes[key]) * checkpoint.dtypes[key].size
     constants = [constant_bytes(graph[name]) for name in graph.nodes.keys() - remaining]
     outputs = (name for names in model.outputs.values() for name in names)
-    run = [node for node in choices.usually_run(graph, outputs) if node.name in remaining]
+    run = [node for node in guards.usually_run(graph, outputs) if node.name in remaining]
     after = workspace.requests[0].work(run).seconds
     unpriced = sorted({node.label for node in run if not cost.is_priced(graph, node)})
     before = 0 if unpriced else source_work.seconds
@@ -123,7 +123,7 @@ def _why_live_around_modules(workspace: Workspace, node: Node) -> str | None:
 
 def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
     graph = workspace.graph
-    if node.role == choices.OPAQUE:
+    if node.role == guards.OPAQUE:
         return None
     if node.name in workspace.resources.reasons:
         return workspace.resources.reasons[node.name]

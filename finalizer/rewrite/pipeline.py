@@ -11,7 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import FinalizerError
 from finalizer.base.progress import log
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.cache.evaluate import ComputeError, evaluate_lazily
 from finalizer.rewrite.cache.plan import CachePlan, make_plan
 from finalizer.rewrite.cleanup import gather_through_handles
@@ -111,7 +111,7 @@ class Rewriter:
         os.makedirs(folder)
         weights, gathers = Weights(workspace, self._checkpoint), gathers_to_check(workspace)
         weights.write(variables_prefix(folder), values)
-        choices.lower(workspace.graph)
+        guards.lower(workspace.graph)
         add_id_checks(workspace.graph, gathers)
         gather_through_handles(workspace.graph, changing=workspace.resources.reasons)
         add_input_checks(workspace)

@@ -8,7 +8,7 @@ from functools import cached_property
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
-from finalizer.rewrite import choices, cleanup
+from finalizer.rewrite import cleanup, guards
 from finalizer.rewrite.analysis import cost, modules, sensitivity
 from finalizer.rewrite.analysis.input_shapes import Assumed, assumed_shapes
 from finalizer.rewrite.analysis.resources import classify_resources
@@ -134,7 +134,7 @@ class Workspace:
     def request_work(self) -> list[cost.Work]:
         """The live work of each of `requests` as the pass began, in the costliest signature."""
         signatures = [
-            choices.usually_run(self.graph, outputs, self.fixed)
+            guards.usually_run(self.graph, outputs, self.fixed)
             for outputs in self.model.outputs.values()
         ]
         return [
@@ -162,7 +162,7 @@ class Workspace:
         return not (
             self.is_fixed(node.tensor)
             or node.name in self.graph.anchors
-            or node.role == choices.ROLE
+            or node.role == guards.ROLE
             or (self.is_rounding and node.name in self.kept_exact)
             or node.origin in self.selection.forbidden
             or ops.is_compiled(node.proto, self.graph.functions)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.base import Editor, Pass
-from finalizer.rewrite.passes.lower import flat_products, head_transposes, kernel_layout
+from finalizer.rewrite.passes.lower import flat_matmuls, head_transposes, kernel_layout
 from finalizer.rewrite.pipeline import rewrite
 from finalizer.runtime.session import plain_config
 from finalizer.storage.saved_model import open_saved_model
@@ -112,7 +112,7 @@ class Program:
 
 _EAGER = [
     (Editor, "is_preferred", lambda *_, **__: True),
-    (flat_products, "_WORTH_RESHAPING_BYTES", 0),
+    (flat_matmuls, "_WORTH_RESHAPING_BYTES", 0),
     (head_transposes, "_SHORTEST_ROW", 0),
     (kernel_layout, "_WORTH_BATCHING_BYTES", 0),
     (kernel_layout, "SMALL_BYTES", 0),

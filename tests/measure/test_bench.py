@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import finalizer
 from finalizer.base.timing import Ratio
-from finalizer.cli.bench import print_bench_report
+from finalizer.cli.commands.bench import print_bench_report
 from finalizer.measure.speed import files, sweep
 from finalizer.measure.speed.batching import why_not_batched
 from finalizer.measure.speed.launching import Launcher

@@ -17,7 +17,7 @@ from finalizer.rewrite.options import RewriteOptions
 from finalizer.runtime.protos import saved_model_pb2
 from finalizer.storage.files import copy_folder
 from finalizer.storage.saved_model import open_saved_model
-from finalizer.storage.version_record import REPORT_FILE
+from finalizer.storage.versioning.version_record import REPORT_FILE
 from tests.small_models import FACTORS, ROWS, X, save_module, spec, weights
 
 EMBEDDED = ("--server", "embedded")

@@ -12,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import finalizer
-from finalizer.release.gate import Gate
-from finalizer.storage.versions import list_versions
+from finalizer.release.publishing.gate import Gate
+from finalizer.storage.versioning.versions import list_versions
 from tests.small_models import FACTORS, ROWS, X, save_module
 from tests.training import low_rank
 from tests.training.keras_models import keras

@@ -13,7 +13,7 @@ from finalizer.release.stored_report import store_report
 from finalizer.serving.protocol.codec import decode
 from finalizer.storage.files import list_files
 from finalizer.storage.model_files import own_files
-from finalizer.storage.version_record import REPORT_FILE
+from finalizer.storage.versioning.version_record import REPORT_FILE
 from tests.release.test_publish import warmup_of
 from tests.small_models import example, save_graph, save_module, spec, weights
 

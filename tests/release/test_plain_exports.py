@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import finalizer
 from finalizer.storage.files import list_folder
-from finalizer.storage.versions import plain_export_of
+from finalizer.storage.versioning.versions import plain_export_of
 from tests.small_models import FACTORS, ROWS
 from tests.training import low_rank
 

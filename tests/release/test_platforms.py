@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from finalizer import InputError, publish, rollback, versions
 from finalizer.release.loading import can_load
-from finalizer.storage import files, locks, scratch, uploads
+from finalizer.storage import files, locks, scratch
 from finalizer.storage.files import list_folder
 from finalizer.storage.saved_model import is_saved_model
+from finalizer.storage.versioning import uploads
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import tensorflow as tf
 import finalizer
 from finalizer import InputError
 from finalizer.base.timing import Ratio
-from finalizer.release import precision
+from finalizer.release.candidates import precision
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
-from finalizer.rewrite.passes.lower import narrow_products, narrow_tables
+from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
 from finalizer.storage.saved_model import open_saved_model
 from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import save_module, spec, weights
@@ -32,7 +32,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def narrowed(build, x=IDS, **options):
     small = SmallGraph(build, options=RewriteOptions(**options), x=x)
     small.workspace.decisions = Decisions(judged=frozenset({"serving_default"}))
-    return small.after(narrow_tables.PASS, narrow_products.PASS)
+    return small.after(quantised_tables.PASS, bfloat16_matmuls.PASS)
 
 
 @pytest.mark.parametrize("row", [(32,), (8,), (4, 8)])

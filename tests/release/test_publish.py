@@ -12,9 +12,9 @@ import pytest
 from finalizer import InputError, MismatchError, publish, verify
 from finalizer.serving.protocol.codec import decode
 from finalizer.serving.protocol.warmup import WARMUP_FILE, read_warmup, write_warmup
-from finalizer.storage import numbering, versions
 from finalizer.storage.files import list_folder, remove_tree
-from finalizer.storage.version_record import RECORD_FILE
+from finalizer.storage.versioning import numbering, versions
+from finalizer.storage.versioning.version_record import RECORD_FILE
 from tests.small_models import FACTORS, ROWS, X, save_module
 
 

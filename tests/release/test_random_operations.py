@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import finalizer
-from finalizer.release import publish as publishing
-from finalizer.release.gate import Gate
-from finalizer.storage.version_record import RECORD_FILE
+from finalizer.release.publishing import publish as publishing
+from finalizer.release.publishing.gate import Gate
+from finalizer.storage.versioning.version_record import RECORD_FILE
 from tests.release.broken_uploads import BREAKS
 from tests.release.test_gate import numbers, scaled
 from tests.small_models import FACTORS, ROWS

@@ -13,7 +13,7 @@ import tensorflow as tf
 import finalizer
 from finalizer.base.timing import Ratio
 from finalizer.check import run
-from finalizer.release import tune
+from finalizer.release.candidates import tune
 from finalizer.rewrite.passes.fold import low_rank
 from finalizer.storage.saved_model import open_saved_model
 from tests.small_models import save_module, spec, weights

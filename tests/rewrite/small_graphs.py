@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.graph.ir import Graph, Node
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.load import load_model
 from finalizer.rewrite.options import RewriteOptions
@@ -70,14 +70,14 @@ class SmallGraph:
         graph, needed = self.workspace.graph, set(self.workspace.graph.anchors)
         for node in reversed(graph.order()):
             if node.name in needed:
-                is_choice = node.role == choices.ROLE
+                is_choice = node.role == guards.ROLE
                 needed.update([node.inputs[1].node] if is_choice else node.sources())
         nodes = self.workspace.live_nodes(enclosed=True)
-        return [each for each in nodes if each.name in needed and each.role != choices.OPAQUE]
+        return [each for each in nodes if each.name in needed and each.role != guards.OPAQUE]
 
     @property
     def choices(self):
-        return sum(node.role == choices.ROLE for node in self.workspace.graph.nodes.values())
+        return sum(node.role == guards.ROLE for node in self.workspace.graph.nodes.values())
 
     @property
     def rules(self):
@@ -108,7 +108,7 @@ class SmallGraph:
 
     def _graph_defs(self):
         source, graph = self.source.graph_def, self.workspace.graph.clone()
-        choices.lower(graph)
+        guards.lower(graph)
         return source, graph.to_graph_def(source.versions)
 
     def _run(self, graph_def, fed):

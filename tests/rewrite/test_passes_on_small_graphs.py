@@ -8,7 +8,7 @@ from finalizer.rewrite.passes import order
 from finalizer.rewrite.passes.base import Pass, at_each
 from finalizer.rewrite.passes.canonical import single_kernel, tensordot
 from finalizer.rewrite.passes.fold import id_tables, low_rank, matrix_chains, scale_shift
-from finalizer.rewrite.passes.lower import flat_products, kernel_layout
+from finalizer.rewrite.passes.lower import flat_matmuls, kernel_layout
 from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import weights
 
@@ -45,7 +45,7 @@ CASES = {
         ["MatMul", "BiasAdd"],
     ),
     "flat product": (
-        flat_products,
+        flat_matmuls,
         lambda x: x[:, None] @ weight(128, 128),
         ["StridedSlice", "Reshape", "Shape", "MatMul", "StridedSlice", "ConcatV2", "Reshape"],
     ),

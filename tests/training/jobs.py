@@ -39,7 +39,7 @@ EXPORT_STAGES = {
     "checked": "finalizer.release.export:build_and_check",
     "files flushed": "os:fsync",
     "plain export kept": "os:rename",
-    "renamed": "finalizer.release.landing:add_version",
+    "renamed": "finalizer.release.publishing.landing:add_version",
 }
 
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.graph.ir import Node
-from finalizer.release.refresh.catalogue import Catalogue
-from finalizer.release.refresh.ids import behind_casts
-from finalizer.release.refresh.members import Entries, Member, is_consecutive, sources_of
+from finalizer.release.refresh.id_spaces.catalogue import Catalogue
+from finalizer.release.refresh.id_spaces.ids import behind_casts
+from finalizer.release.refresh.id_spaces.members import Entries, Member, is_consecutive, sources_of
 from finalizer.release.refresh.word_lists import checked_lines, lines_of, refuse_repeats
 from finalizer.rewrite.load import Model
 from finalizer.runtime.meta_graph import assets_of

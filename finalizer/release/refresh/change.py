@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from finalizer.graph.ir import Node
-from finalizer.release.refresh.catalogue import Catalogue
 from finalizer.release.refresh.evaluation import Evaluator
-from finalizer.release.refresh.members import Member
-from finalizer.release.refresh.spaces import Space
+from finalizer.release.refresh.id_spaces.catalogue import Catalogue
+from finalizer.release.refresh.id_spaces.members import Member
+from finalizer.release.refresh.id_spaces.spaces import Space
 
 EXPORT_AGAIN = "Keep the size, or export the model again with the new one."
 

@@ -14,11 +14,17 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.mapping.rules import Load
-from finalizer.release.refresh import ids
-from finalizer.release.refresh.catalogue import Catalogue, catalogue_of
 from finalizer.release.refresh.change import Change, Conflict
-from finalizer.release.refresh.members import Entries, Member, fingerprints, shared_entries, shown
-from finalizer.release.refresh.spaces import Space
+from finalizer.release.refresh.id_spaces import ids
+from finalizer.release.refresh.id_spaces.catalogue import Catalogue, catalogue_of
+from finalizer.release.refresh.id_spaces.members import (
+    Entries,
+    Member,
+    fingerprints,
+    shared_entries,
+    shown,
+)
+from finalizer.release.refresh.id_spaces.spaces import Space
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.saved_model import is_saved_model, open_saved_model
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.release.refresh.ids import FINDS, POINTWISE, SELECTS, feeding, moved_into
+from finalizer.release.refresh.id_spaces.ids import FINDS, POINTWISE, SELECTS, feeding, moved_into
 from finalizer.rewrite.load import Model, Stored
 from finalizer.runtime.meta_graph import VARIABLE_OPS
 from finalizer.runtime.private import create_op

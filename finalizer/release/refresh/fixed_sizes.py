@@ -14,11 +14,11 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shape_values import integers_in
-from finalizer.release.refresh import ids
-from finalizer.release.refresh.axes import Axis
 from finalizer.release.refresh.change import Change, SizeFixedError
+from finalizer.release.refresh.id_spaces import ids
+from finalizer.release.refresh.id_spaces.axes import Axis
+from finalizer.release.refresh.id_spaces.spaces import Space
 from finalizer.release.refresh.resizing import Resized
-from finalizer.release.refresh.spaces import Space
 from finalizer.runtime.session import Array
 
 _BOUNDS = ids.CLIPS | {"Less", "LessEqual", "Greater", "GreaterEqual"}

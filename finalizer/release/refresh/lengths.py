@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from finalizer.release.refresh.change import Change, Conflict
-from finalizer.release.refresh.members import Member
-from finalizer.release.refresh.spaces import RESERVED_ROWS, Space
+from finalizer.release.refresh.id_spaces.members import Member
+from finalizer.release.refresh.id_spaces.spaces import RESERVED_ROWS, Space
 
 
 def refuse_other_lengths(change: Change, space: Space) -> None:

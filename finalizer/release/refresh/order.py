@@ -10,10 +10,16 @@ from functools import cached_property
 
 import numpy as np
 
-from finalizer.release.refresh import ids
 from finalizer.release.refresh.change import Change, Conflict, SizeFixedError
-from finalizer.release.refresh.members import Entries, Member, fingerprints, shared_entries, shown
-from finalizer.release.refresh.spaces import Space
+from finalizer.release.refresh.id_spaces import ids
+from finalizer.release.refresh.id_spaces.members import (
+    Entries,
+    Member,
+    fingerprints,
+    shared_entries,
+    shown,
+)
+from finalizer.release.refresh.id_spaces.spaces import Space
 from finalizer.runtime.session import Array
 
 _SPECIAL_WORD = re.compile(r"'(\[.*\]|<.*>|_.*_|unk|unknown|oov|pad|)'", re.I)

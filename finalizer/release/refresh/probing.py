@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from finalizer.graph.ir import Graph, Tensor
-from finalizer.release.refresh import ids
-from finalizer.release.refresh.axes import Axis, size_of
 from finalizer.release.refresh.change import Change, SizeFixedError
-from finalizer.release.refresh.members import Entries, Member, shown
-from finalizer.release.refresh.spaces import Space, Use
+from finalizer.release.refresh.id_spaces import ids
+from finalizer.release.refresh.id_spaces.axes import Axis, size_of
+from finalizer.release.refresh.id_spaces.members import Entries, Member, shown
+from finalizer.release.refresh.id_spaces.spaces import Space, Use
 from finalizer.runtime.session import Array
 
 _UNKNOWN_WORDS = 256

@@ -23,9 +23,9 @@ from finalizer.graph.patterns import constant, match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.assets import NewAsset, Vocabulary
-from finalizer.release.refresh.axes import lookups_at, size_of, sizes_of
 from finalizer.release.refresh.change import SizeFixedError
-from finalizer.release.refresh.ids import trail_of
+from finalizer.release.refresh.id_spaces.axes import lookups_at, size_of, sizes_of
+from finalizer.release.refresh.id_spaces.ids import trail_of
 from finalizer.release.refresh.old_shapes import (
     forget_in_attrs,
     forget_sizes,

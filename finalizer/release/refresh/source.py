@@ -16,7 +16,6 @@ from finalizer.mapping.catalog import entries_of
 from finalizer.mapping.rules import LoadPlan, Rule, Sources, make_plan, parse_rules
 from finalizer.mapping.values import fit_values, refuse_new_nan
 from finalizer.release.refresh.assets import Assets
-from finalizer.release.refresh.catalogue import Catalogue, catalogue_of
 from finalizer.release.refresh.change import Change, Conflict
 from finalizer.release.refresh.donors import (
     Brought,
@@ -26,6 +25,7 @@ from finalizer.release.refresh.donors import (
 )
 from finalizer.release.refresh.evaluation import Evaluator
 from finalizer.release.refresh.fixed_sizes import refuse_fixed_ids, refuse_fixed_shapes
+from finalizer.release.refresh.id_spaces.catalogue import Catalogue, catalogue_of
 from finalizer.release.refresh.lengths import refuse_other_lengths
 from finalizer.release.refresh.order import refuse_other_orders
 from finalizer.release.refresh.probing import refuse_wrong_rows
@@ -42,7 +42,7 @@ from finalizer.runtime.session import Arrays, error_text
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.files import PathLike, staging_folder
 from finalizer.storage.saved_model import SavedModel, open_saved_model
-from finalizer.storage.versions import plain_export_of
+from finalizer.storage.versioning.versions import plain_export_of
 
 _MOST_NAMES = 3
 

@@ -128,7 +128,7 @@ def _batch_norm(_: Shapes, node: Node, ranks: list[int], rank: int) -> list[Rout
     return [range(rank), *[[channels]] * 4]
 
 
-@_rule(ops.MATRIX_PRODUCTS)
+@_rule(ops.MATMULS)
 def _matrix_product(_: Shapes, node: Node, ranks: list[int], rank: int) -> list[Route]:
     left = [rank - 2, None][:: -1 if node.attr("transpose_a") or node.attr("adj_x") else 1]
     right = [None, rank - 1][:: -1 if node.attr("transpose_b") or node.attr("adj_y") else 1]

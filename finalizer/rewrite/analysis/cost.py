@@ -156,7 +156,7 @@ def _flops(node: Node, request: Request) -> int:
         return (shape[axis] if len(shape) >= -axis else None) or 1
 
     produced = request.elements(node.tensor)
-    if node.op in ops.MATRIX_PRODUCTS:
+    if node.op in ops.MATMULS:
         is_transposed = node.attr("transpose_b") or node.attr("adj_y")
         return 2 * produced * dimension(node.inputs[1], -1 if is_transposed else -2)
     if node.op in ("Conv2D", "Conv3D"):

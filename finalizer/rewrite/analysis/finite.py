@@ -13,7 +13,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.dimensions import product, quotient
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import match, op
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
 
@@ -21,7 +21,7 @@ _MAY_OVERFLOW = {"Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Rsqrt", "Sqrt", 
 _KEEP_FINITE = frozenset().union(
     ops.ELEMENTWISE - _MAY_OVERFLOW - {"FloorDiv", "FloorMod", "DivNoNan"},
     ops.VIEWS - {"IdentityN"},
-    ops.MATRIX_PRODUCTS | ops.CONVOLUTIONS | ops.BATCH_NORMS | ops.REPEATERS,
+    ops.MATMULS | ops.CONVOLUTIONS | ops.BATCH_NORMS | ops.REPEATERS,
     {"Einsum", "BiasAdd", "AddN", "Sum", "EuclideanNorm", "Softmax", "MaxPool", "AvgPool"},
     {"ConcatV2", "Pack", "Transpose", "Pad", "Slice", "StridedSlice", "GatherV2", "Select"},
     {"Split", "SplitV", "Unpack", "DenseBincount", "ResizeBilinear", "ResizeNearestNeighbor"},
@@ -85,7 +85,7 @@ class Finiteness:
             return is_cube if node.op == "Pow" else self._workspace.is_fixed(node.inputs[1])
         if node.op == "Cast":
             return node.attr("SrcT") != tf.float64
-        return node.op in _KEEP_FINITE or node.role in (STAYS_FINITE, choices.OPAQUE)
+        return node.op in _KEEP_FINITE or node.role in (STAYS_FINITE, guards.OPAQUE)
 
     def _is_infinite_literal(self, tensor: Tensor) -> bool:
         """Such as the -inf of a mask."""

@@ -83,7 +83,7 @@ def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[
     if len(live) != 1 or len(node.inputs) == 1:
         return
     x, graph = node.inputs[live[0]], shapes.graph
-    if node.op in ops.MATRIX_PRODUCTS | {"Einsum"}:
+    if node.op in ops.MATMULS | {"Einsum"}:
         routes = axes.routes(shapes, node)
         yield from (
             (x, i) for i, end in enumerate(routes[live[0]] if routes else ()) if end is None

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Site
 from finalizer.rewrite.tags import NARROW_PRODUCT
@@ -29,7 +29,7 @@ _WITHOUT_ARITHMETIC = frozenset(
     | {"Greater", "GreaterEqual", "Less", "LessEqual", "LowerBound", "UpperBound"}
 )
 _SUMS = ops.ADDS | {"Sub", "AddN", "BiasAdd"}
-_KERNEL_READERS = ops.MATRIX_PRODUCTS | ops.CONVOLUTIONS | {"Einsum"}
+_KERNEL_READERS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
 # A server copies the graph several times as it loads and optimises it, and a file ends at 2 GB.
 MOST_KERNEL_BYTES = 128 << 20
 FEWEST_DENSE_ROWS, _MOST_ROWS = 16, 4096
@@ -111,7 +111,7 @@ def _is_safe_use(workspace: Workspace, user: Node, position: int, value: Array) 
         # A scale after a convolution would be folded into a constant kernel.
         return position == 1 and bool(value.any()) and not after & {"Mul", "RealDiv"}
     before = graph[user.inputs[0]]
-    is_after_a_kernel = before.op in _KERNEL_READERS or before.role == choices.OPAQUE
+    is_after_a_kernel = before.op in _KERNEL_READERS or before.role == guards.OPAQUE
     return user.op == "BiasAdd" and is_after_a_kernel and not after & _SUMS
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node
-from finalizer.rewrite.passes.columns.id_ranges import IdRanges
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.tags import MOVED_GATHER
 from finalizer.rewrite.workspace import Workspace
 

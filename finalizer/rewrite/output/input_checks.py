@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.input_shapes import Assumed
 from finalizer.rewrite.analysis.vectors import Vector
 from finalizer.rewrite.workspace import Workspace
@@ -55,4 +55,4 @@ def _checked(graph: Graph, x: Tensor, name: str, assumed: Assumed) -> Tensor:
         x = build.op("EnsureShape", [x], "must_fit_the_signature", shape=assumed.shape)
     # Grappler must learn nothing from the check, nor take the signature's word: it would fuse
     # other ops than in the source, some into kernels that check no shape.
-    return choices.opaque(graph, x)
+    return guards.opaque(graph, x)

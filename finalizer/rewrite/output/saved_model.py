@@ -27,7 +27,7 @@ from finalizer.runtime.meta_graph import (
 from finalizer.runtime.protos import saved_model_pb2, saver_pb2, variable_pb2
 from finalizer.storage.files import copy_folder
 from finalizer.storage.model_files import ASSETS, BATCHING_FILE, EXTRA_ASSETS, own_files
-from finalizer.storage.version_record import RECORD_FILE, REPORT_FILE
+from finalizer.storage.versioning.version_record import RECORD_FILE, REPORT_FILE
 
 # The number is the format's version. The value lists the declared checkpoint keys.
 DECLARED_COLLECTION = "finalizer/declared/1"

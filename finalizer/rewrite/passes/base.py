@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import sensitivity
 from finalizer.rewrite.decisions import Numerics, Site
 from finalizer.rewrite.passes.change import Change
@@ -118,6 +119,10 @@ class Editor:
             return self._apply(node, change, detail, bypassed)
         self.graph.remove(change.built)
         return None
+
+    def guard(self, node: Node, guard: guards.Guard) -> Tensor:
+        """A result for `replace`: the cheaper subgraph where a test holds, or else the original."""
+        return guards.add(self.graph, self.build(node), self.site(node), guard)
 
     def is_preferred(self, node: Node, is_close_call: bool) -> bool:
         """Whether tuning overrules the cost model here. It tries the close calls both ways."""

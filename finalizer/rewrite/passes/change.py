@@ -7,7 +7,7 @@ from functools import cached_property
 
 from finalizer.base.units import size_text
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.rewrite.workspace import Workspace
@@ -37,7 +37,7 @@ class Change:
             if all(each in results or not graph.uses(each) for each in graph.outputs(node))
         ]
         keep = {new.node for new in results.values()}
-        ends = [end for node in self.unattached for end in choices.unpriced_ends(graph, node)]
+        ends = [end for node in self.unattached for end in guards.unpriced_ends(graph, node)]
         freed, skipped = (graph.freed_by([*replaced, *each], keep) for each in ([], ends))
         new = dict.fromkeys(self._live(self.unattached))
         rare = dict.fromkeys(self._live(skipped)).keys() - set(freed)

@@ -31,15 +31,15 @@ from finalizer.rewrite.passes.hoist import frames, functions, modules
 from finalizer.rewrite.passes.lower import (
     activations,
     barriers,
+    bfloat16_matmuls,
     empty_images,
-    flat_products,
+    flat_matmuls,
     head_transposes,
     keep_nan,
     kernel_layout,
     layer_norms,
-    narrow_products,
-    narrow_tables,
     padding,
+    quantised_tables,
     residuals,
     single_pixels,
 )
@@ -85,7 +85,7 @@ PASSES = [
     joined_features.IDS,
     joined_features.NUMBERS,
     layer_norms.PASS,
-    flat_products.PASS,
+    flat_matmuls.PASS,
     kernel_layout.PASS,
     single_pixels.PASS,
     scale_shift.PASS,
@@ -103,8 +103,8 @@ PASSES = [
     barriers.SWISH,
     keep_nan.PASS,
     empty_images.PASS,
-    narrow_tables.PASS,
-    narrow_products.PASS,
+    quantised_tables.PASS,
+    bfloat16_matmuls.PASS,
 ]
 
 

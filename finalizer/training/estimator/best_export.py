@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.release.loading import can_load
-from finalizer.storage.versions import list_versions
+from finalizer.storage.versioning.versions import list_versions
 
 Metrics = Mapping[str, Any]
 CompareFn = Callable[..., Any]

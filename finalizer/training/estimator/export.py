@@ -26,7 +26,7 @@ from finalizer.storage.checkpoint_state import (
 )
 from finalizer.storage.checkpoints import CheckpointReader, stored_step
 from finalizer.storage.files import PathLike, as_path, remove_tree, temporary_folder
-from finalizer.storage.versions import check_export_base, check_keep
+from finalizer.storage.versioning.versions import check_export_base, check_keep
 from finalizer.training.estimator.availability import require_estimator
 from finalizer.training.estimator.kept_checkpoints import KeptCheckpoints
 from finalizer.training.estimator.reference_export import read_expressions_in_place

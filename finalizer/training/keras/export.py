@@ -21,7 +21,7 @@ from finalizer.runtime.meta_graph import signatures_of
 from finalizer.storage.checkpoint_state import canonical_path
 from finalizer.storage.files import PathLike, as_path, staging_folder
 from finalizer.storage.saved_model import open_saved_model
-from finalizer.storage.versions import check_export_base, contains
+from finalizer.storage.versioning.versions import check_export_base, contains
 from finalizer.training.chief import is_chief_by_environment
 from finalizer.training.export_options import (
     existing_extra_files,

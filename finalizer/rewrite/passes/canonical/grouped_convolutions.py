@@ -18,7 +18,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.functions import Body, is_plain
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shape
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.runtime.meta_graph import CALL_OPS
@@ -128,7 +128,7 @@ def _convolution(editor: Editor, build: Builder, node: Node, x: Tensor, kernel: 
         sizes, zero = _sizes(build, x, shape, attrs), build.integers(0)
         test = build.op("Greater", [build.op("Min", [sizes, zero], "sizes"), zero], "has_pixels")
         empty = build.op("Fill", [sizes, build.constant(0, dtype)], "empty")
-        result = choices.choose(editor.graph, build, test, result, empty)
+        result = guards.choose(editor.graph, build, test, result, empty)
     if is_last:
         return result
     axes = [0, rank - 1, *range(1, rank - 1)]

@@ -13,7 +13,7 @@ from finalizer.graph.patterns import match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 
-_PRODUCTS = ops.MATRIX_PRODUCTS - {"MatMul", "BatchMatMul"}  # Those two do not broadcast.
+_PRODUCTS = ops.MATMULS - {"MatMul", "BatchMatMul"}  # Those two do not broadcast.
 _WRAPPED = op({"Pack", "ExpandDims", "Reshape"}, "matrix", ...)
 
 

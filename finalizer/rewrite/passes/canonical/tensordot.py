@@ -3,7 +3,7 @@
     reshape(reshape(x, [-1, k]) @ W, shape(x)[:-1] + [n])  =  einsum("abi,io->abo", x, W)
 
 That is how `tf.tensordot`, and so Keras 2 and `tf.layers`, apply a kernel to more than two axes.
-`flat_products` undoes this afterwards, so the report does not mention it.
+`flat_matmuls` undoes this afterwards, so the report does not mention it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import string
 
 from finalizer.graph.ir import Node
 from finalizer.graph.patterns import match, op
-from finalizer.rewrite.analysis.products import Product
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 
 ROLE = "tensordot"
@@ -24,7 +24,7 @@ _TENSORDOT = op("Reshape", op("MatMul", _FLATTENED, "kernel", name="product", so
 def _rewrite(editor: Editor, node: Node) -> None:
     workspace, graph, shapes = editor.workspace, editor.graph, editor.workspace.shapes
     found = match(graph, _TENSORDOT, node.tensor)
-    product = found and Product.match(workspace, found.node("product"))
+    product = found and Matmul.match(workspace, found.node("product"))
     if not found or not product or not all(map(workspace.is_replaceable, found.nodes)):
         return
     x = found["source"]

@@ -8,8 +8,8 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import match, op
+from finalizer.rewrite.analysis.id_ranges import HASHES, SELECTS, IdRanges
 from finalizer.rewrite.passes.base import Editor
-from finalizer.rewrite.passes.columns.id_ranges import HASHES, SELECTS, IdRanges
 
 # Elementwise, and they fail on no value, so they may also run on the missing ones.
 TOTAL_OPS = frozenset(

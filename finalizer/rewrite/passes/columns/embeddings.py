@@ -19,10 +19,10 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import constant, either, match, op
 from finalizer.graph.shape_values import slice_indices
+from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
-from finalizer.rewrite.passes.columns.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.passes.columns.sparse import PARSERS, Layout, SparseFacts
 from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 from finalizer.graph.ir import Node
 from finalizer.graph.patterns import match, op
 from finalizer.graph.shape_values import integers_in
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
-from finalizer.rewrite.passes.columns.id_ranges import IdRanges
 
 _SCATTERED = op("SparseToDense", op("Where", "mask", name="indices"), "shape", "values", "default")
 _ONE_HOT = op(

@@ -19,10 +19,10 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite.analysis.id_ranges import HASHES
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.columns.dense_values import TOTAL_OPS
-from finalizer.rewrite.passes.columns.id_ranges import HASHES
 from finalizer.rewrite.passes.columns.shared_ids import merge_repeated_ids
 from finalizer.rewrite.passes.columns.side_by_side import (
     FEWEST_JOINED,

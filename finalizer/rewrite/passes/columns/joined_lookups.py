@@ -19,9 +19,9 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
-from finalizer.rewrite.passes.columns.id_ranges import IdRanges
 from finalizer.rewrite.passes.columns.side_by_side import (
     FEWEST_JOINED,
     JOINS,

@@ -12,10 +12,10 @@ from __future__ import annotations
 from finalizer.graph import ops
 from finalizer.graph.ir import Node
 from finalizer.rewrite import cleanup
+from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
-from finalizer.rewrite.passes.columns.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.passes.columns.vocabularies import share_equal_tables
 
 JOINED = "joined"  # The role of a node that puts features side by side.

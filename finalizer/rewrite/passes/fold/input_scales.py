@@ -12,8 +12,8 @@ import numpy as np
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite.analysis.products import why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array

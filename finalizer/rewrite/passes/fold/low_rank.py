@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, capture, constant, either, match, op
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.finite import Finiteness
-from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.workspace import Workspace
 
@@ -23,7 +23,7 @@ _KERNEL = either(_FACTORED, op("Transpose", _FACTORED, capture("axes", constant(
 
 def _rewrite(editor: Editor, node: Node) -> None:
     workspace, graph = editor.workspace, editor.graph
-    product = Product.match(workspace, node)
+    product = Matmul.match(workspace, node)
     found = product and match(graph, _KERNEL, product.kernel)
     if not product or not found or not (factors := _factors(workspace, product, found)):
         return
@@ -44,26 +44,26 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, _unless_infinite(editor, product, found, outer), detail)
 
 
-def _unless_infinite(editor: Editor, product: Product, found: Match, quick: Tensor) -> Tensor:
+def _unless_infinite(editor: Editor, product: Matmul, found: Match, quick: Tensor) -> Tensor:
     """The factors would make NaN of an infinity, so such a request multiplies them first."""
     graph, build, finite = editor.graph, editor.build(product.node), Finiteness(editor.workspace)
     if not (doubts := finite.doubts(product.x)):
         return quick
     first = found["first"]
-    live = {first: choices.opaque(graph, first, editor.workspace.shapes.full(first))}
-    kernel = choices.copies(graph, reversed(found.nodes), live)[product.kernel]
+    live = {first: guards.opaque(graph, first, editor.workspace.shapes.full(first))}
+    kernel = guards.copies(graph, reversed(found.nodes), live)[product.kernel]
     general = build.copy(product.node, [product.x, kernel])
-    return choices.choose(graph, build, finite.test(build, doubts), quick, general)
+    return guards.choose(graph, build, finite.test(build, doubts), quick, general)
 
 
-def _factors(workspace: Workspace, product: Product, found: Match) -> list[tuple[Tensor, bool]]:
+def _factors(workspace: Workspace, product: Matmul, found: Match) -> list[tuple[Tensor, bool]]:
     """The kernel's two factors, each with whether it is transposed."""
     node = found.node("product")
     if any(len(workspace.shapes.full(tensor) or ()) != 2 for tensor in node.inputs):
         return []
     if node.op == "MatMul":
         flags = [bool(node.attr("transpose_a")), bool(node.attr("transpose_b"))]
-    elif inner := Product.match(workspace, node):
+    elif inner := Matmul.match(workspace, node):
         flags = [False, inner.is_transposed]
     else:
         return []
@@ -79,9 +79,9 @@ def _objection(workspace: Workspace, found: Match) -> str | None:
         if reason := workspace.why_kept_as_is(node.tensor):
             return reason
         for user in workspace.live_users(node.tensor):
-            if not Product.match(workspace, user):
+            if not Matmul.match(workspace, user):
                 return f"{user.label} needs the whole product anyway"
     return why_not_regrouped(workspace.graph.dtype(found["product"]))
 
 
-PASS = Pass("low rank", Numerics.ROUNDING, at_each(PRODUCTS, _rewrite))
+PASS = Pass("low rank", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite))

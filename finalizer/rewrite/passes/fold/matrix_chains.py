@@ -16,8 +16,8 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.finite import Finiteness
-from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.tags import MAKES_NAN
 
@@ -29,19 +29,19 @@ _MAX_STEPS = 64  # Keeps the search linear in the size of the graph.
 class _Form:
     """x @ kernel + bias, as `nodes` compute it now. `products` are those among them."""
 
-    first: Product
+    first: Matmul
     kernel: Tensor
     bias: Tensor | None
     columns: int
     work: cost.Work
     nodes: tuple[Node, ...]
-    products: tuple[Product, ...]
+    products: tuple[Matmul, ...]
 
 
 def _run(editor: Editor) -> None:
-    if len(list(editor.workspace.live_nodes(PRODUCTS))) > 1:
+    if len(list(editor.workspace.live_nodes(MATMUL_SPELLINGS))) > 1:
         merger = _Merger(editor)
-        for node in editor.workspace.live_nodes(PRODUCTS | _STEPS):
+        for node in editor.workspace.live_nodes(MATMUL_SPELLINGS | _STEPS):
             merger.visit(node)
 
 
@@ -54,7 +54,7 @@ class _Merger:
 
     def visit(self, node: Node) -> None:
         tensor = node.tensor
-        if product := Product.match(self._workspace, node):
+        if product := Matmul.match(self._workspace, node):
             tensor, forms = self._merge_if_cheaper(node, self._after_product(product))
         elif node.op in ops.ADDS | {"Sub"} and all(each in self._forms for each in node.inputs):
             tensor, forms = self._merge_if_cheaper(node, self._after_sum(node))
@@ -63,10 +63,10 @@ class _Merger:
         if forms := [form for form in forms if len(form.nodes) <= _MAX_STEPS]:
             self._forms[tensor] = forms if len(forms) <= 3 else [*forms[:2], forms[-1]]
 
-    def _work(self, product: Product, columns: int) -> cost.Work:
+    def _work(self, product: Matmul, columns: int) -> cost.Work:
         return cost.product_work(product.rows, columns, self._graph.dtype(product.kernel).size)
 
-    def _after_product(self, product: Product) -> list[_Form]:
+    def _after_product(self, product: Matmul) -> list[_Form]:
         node, build = product.node, self._editor.build(product.node)
         kernel = build.transpose(product.kernel) if product.is_transposed else product.kernel
         work = self._work(product, product.columns)
@@ -172,7 +172,7 @@ class _Merger:
         detail = f"{len(form.products)} products became one of {first.rows}x{form.columns}"
         made.append(editor.replace(node, made[-1], detail, form.nodes)[node.tensor])
         nodes = tuple(self._graph[tensor] for tensor in dict.fromkeys(made))
-        product = Product(nodes[0], first.x, form.kernel, False, first.rows, form.columns)
+        product = Matmul(nodes[0], first.x, form.kernel, False, first.rows, form.columns)
         work = self._work(first, form.columns)
         # Forms that began earlier are still true, and now cost less.
         longer = [

@@ -15,8 +15,8 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shape
-from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.output import constants
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
@@ -59,7 +59,7 @@ def _negates(step: Node, last: Node) -> bool:
 
 def _run(editor: Editor) -> None:
     workspace = editor.workspace
-    linear = workspace.live_nodes(PRODUCTS | ops.CONVOLUTIONS)
+    linear = workspace.live_nodes(MATMUL_SPELLINGS | ops.CONVOLUTIONS)
     chains = {node.name: chain for node in linear if (chain := _start(workspace, node))}
     for chain in chains.values():
         _extend(workspace, chain)
@@ -84,7 +84,7 @@ def _run(editor: Editor) -> None:
 def _start(workspace: Workspace, node: Node) -> _Chain | None:
     if len(node.inputs) != 2 or not workspace.is_fixed(node.inputs[1]):
         return None
-    if product := Product.match(workspace, node):
+    if product := Matmul.match(workspace, node):
         size, axis = (product.rows, product.columns), 0 if product.is_transposed else 1
         return _Chain(node, size[::-1] if product.is_transposed else size, {-1: size[1]}, [axis])
     if node.op not in ops.CONVOLUTIONS | {"Einsum"}:

@@ -18,8 +18,8 @@ import tensorflow as tf
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import either, match, op
-from finalizer.rewrite.analysis.polynomials import Polynomial
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.polynomials import Polynomial
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.tags import FUSED_GELU
 

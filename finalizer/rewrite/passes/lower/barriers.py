@@ -15,7 +15,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import either, match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.tags import HAD_A_GRADIENT
@@ -101,7 +101,7 @@ def _inside_a_swish(editor: Editor, node: Node) -> None:
 
 
 def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]) -> None:
-    inputs = [choices.opaque(editor.graph, t) if t in tensors else t for t in node.inputs]
+    inputs = [guards.opaque(editor.graph, t) if t in tensors else t for t in node.inputs]
     editor.replace(node, editor.build(node).copy(node, inputs), None)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.static_shapes import Partial
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
@@ -31,7 +31,7 @@ def _run(editor: Editor) -> None:
     for end, (convolution, shape) in ends.items():
         users, build, x = graph.users(end.node), editor.build(graph[end]), end
         if HAD_CHANNELS_BROADCAST in convolution.tags:
-            x, least = choices.opaque(graph, x), build.integers([n or 1 for n in shape or ()])
+            x, least = guards.opaque(graph, x), build.integers([n or 1 for n in shape or ()])
             sizes = build.op("BroadcastArgs", [build.op("Shape", [x]), least], "sizes")
             x = build.op("BroadcastTo", [x, sizes], "channels")
         x = build.op("EnsureShape", [x], "channels", shape=shape)

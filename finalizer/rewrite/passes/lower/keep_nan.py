@@ -11,7 +11,7 @@ from __future__ import annotations
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import Match, either, match, op
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
@@ -69,7 +69,7 @@ def _run(editor: Editor) -> None:
         inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
         if linear.op == "MatMul" and node.op in _RELUS and not node.role:
             # As fast as the source, and on a few rows faster than a choice.
-            editor.replace(node, build.copy(node, [choices.opaque(graph, node.inputs[0])]), None)
+            editor.replace(node, build.copy(node, [guards.opaque(graph, node.inputs[0])]), None)
         elif tested := frozenset[Tensor]().union(*map(finite.doubts, inputs)):
             _choose(editor, node, linear, finite.test(build, tested))
 
@@ -80,9 +80,9 @@ def _choose(editor: Editor, node: Node, linear: Node, test: Tensor) -> None:
     is_padded = pad.op == "Pad" and graph.users(pad.name) == [linear]
     nodes = [pad] * (is_padded and editor.workspace.is_replaceable(pad)) + [linear]
     nodes += _between(graph, linear, node)
-    quick = choices.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
-    general = choices.copies(graph, nodes, apart=linear)[node.tensor]
-    editor.replace(node, choices.choose(graph, build, test, quick, general), None, nodes)
+    quick = guards.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
+    general = guards.copies(graph, nodes, apart=linear)[node.tensor]
+    editor.replace(node, guards.choose(graph, build, test, quick, general), None, nodes)
 
 
 def _between(graph: Graph, first: Node, last: Node) -> list[Node]:

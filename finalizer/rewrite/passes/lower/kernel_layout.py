@@ -9,9 +9,9 @@ A kernel that must stay transposed goes to the batched op, which oneDNN runs fas
 from __future__ import annotations
 
 from finalizer.graph.ir import Node
-from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.workspace import Workspace
 
@@ -20,7 +20,7 @@ _WORTH_BATCHING_BYTES = 1 << 20
 
 def _rewrite(editor: Editor, node: Node) -> None:
     workspace = editor.workspace
-    product = Product.match(workspace, node)
+    product = Matmul.match(workspace, node)
     if not product or not product.is_transposed:
         return
     is_large = workspace.shapes.bytes(product.kernel) > SMALL_BYTES
@@ -31,9 +31,9 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, result, detail)
 
 
-def _objection(workspace: Workspace, product: Product) -> str | None:
+def _objection(workspace: Workspace, product: Matmul) -> str | None:
     for user in workspace.live_users(product.kernel):
-        other = Product.match(workspace, user)
+        other = Matmul.match(workspace, user)
         if not other or not other.is_transposed or other.kernel != product.kernel:
             return f"{user.label} shares the kernel, which would be stored twice"
     dtype = workspace.graph.dtype(product.kernel)
@@ -41,7 +41,7 @@ def _objection(workspace: Workspace, product: Product) -> str | None:
 
 
 def _batch(editor: Editor, node: Node) -> None:
-    product = Product.match(editor.workspace, node)
+    product = Matmul.match(editor.workspace, node)
     if not product or not product.is_transposed:
         return
     is_large = editor.workspace.shapes.bytes(product.kernel) >= _WORTH_BATCHING_BYTES
@@ -52,5 +52,5 @@ def _batch(editor: Editor, node: Node) -> None:
         editor.replace(node, build.op("Squeeze", [batched], "rows", squeeze_dims=[0]), None)
 
 
-PASS = Pass("layout", Numerics.ROUNDING, at_each(PRODUCTS, _rewrite))
+PASS = Pass("layout", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite))
 BATCHED = Pass("layout", Numerics.ROUNDING, at_each({"MatMul"}, _batch))

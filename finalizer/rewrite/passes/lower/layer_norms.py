@@ -13,10 +13,10 @@ import math
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite.analysis.layer_norm import LayerNorm
-from finalizer.rewrite.analysis.layers import bias_after
-from finalizer.rewrite.analysis.products import Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.layer_norm import LayerNorm
+from finalizer.rewrite.forms.layers import bias_after
+from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
@@ -55,11 +55,11 @@ def _of_length_one(editor: Editor, build: Builder, norm: LayerNorm) -> Tensor:
     return build.op("Mul", [centred, inverse], "normal")
 
 
-def _layers_after(workspace: Workspace, node: Node) -> list[Product]:
+def _layers_after(workspace: Workspace, node: Node) -> list[Matmul]:
     """Empty unless only dense layers read the norm, each with a bias and a kernel of its own."""
     layers = []
     for user in workspace.graph.users(node.name):
-        product = Product.match(workspace, user) if workspace.is_replaceable(user) else None
+        product = Matmul.match(workspace, user) if workspace.is_replaceable(user) else None
         bias = product and bias_after(workspace, product)[1]
         if not product or product.x != node.tensor or not bias or not workspace.is_fixed(bias):
             return []
@@ -71,7 +71,7 @@ def _layers_after(workspace: Workspace, node: Node) -> list[Product]:
 
 
 def _absorbing(
-    editor: Editor, product: Product, normal: Tensor, gamma: Tensor, beta: Tensor
+    editor: Editor, product: Matmul, normal: Tensor, gamma: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The layer's result, and the same from the normalised rows."""
     build, (last, bias) = editor.build(product.node), bias_after(editor.workspace, product)

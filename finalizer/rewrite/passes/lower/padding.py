@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from finalizer.graph.ir import Node
 from finalizer.graph.patterns import match, op
-from finalizer.rewrite import choices
-from finalizer.rewrite.analysis.layers import bias_and_activation_after
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 
 _PADDED = op(
@@ -50,9 +50,9 @@ def _rewrite(editor: Editor, node: Node) -> None:
     fits = build.op("LogicalAnd", [fits, build.op("Greater", [shape, build.integers(0)])], "fits")
     test, last = build.op("All", [fits, build.integers(0)], "fits"), [node, *after][-1]
     same = build.copy(node, [x, found["kernel"]], padding="SAME")
-    quick = choices.copies(graph, after, {node.tensor: same})[last.tensor]
-    general = choices.copies(graph, [pad, node, *after])[last.tensor]
-    results = {last.tensor: choices.choose(graph, build, test, quick, general)}
+    quick = guards.copies(graph, after, {node.tensor: same})[last.tensor]
+    general = guards.copies(graph, [pad, node, *after])[last.tensor]
+    results = {last.tensor: guards.choose(graph, build, test, quick, general)}
     editor.replace(node, results, "the convolution pads its own input", [pad, node, *after])
 
 

@@ -8,10 +8,10 @@ oneDNN takes several times as long to start a convolution, and at this size star
 from __future__ import annotations
 
 from finalizer.graph.ir import Node
-from finalizer.rewrite.analysis.products import Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
-from finalizer.rewrite.passes.lower.flat_products import flattened
+from finalizer.rewrite.passes.lower.flat_matmuls import flattened
 
 _LARGEST_KERNEL_BYTES = 512 << 10  # Beyond it, a convolution gains more by packing it only once.
 
@@ -30,7 +30,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
     reason = workspace.why_kept_as_is(kernel) or why_not_regrouped(editor.graph.dtype(x))
     if editor.accepts(node, reason):
         matrix = editor.build(node).reshape(kernel, shape[2:], "kernel")
-        product = Product(node, x, matrix, False, shape[2], shape[3])
+        product = Matmul(node, x, matrix, False, shape[2], shape[3])
         editor.replace(node, flattened(editor, product), "it runs as a matrix product")
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic, Unknown
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.workspace import Workspace
 
@@ -100,9 +100,9 @@ class Draft:
         """`quick` where the test holds, or there is none. Otherwise the node as it is."""
         if test is None:
             return quick
-        general = choices.copies(self.graph, [node])[node.tensor]
+        general = guards.copies(self.graph, [node])[node.tensor]
         self.graph[general].role = role or node.role
-        return choices.choose(self.graph, self.build, test, quick, general)
+        return guards.choose(self.graph, self.build, test, quick, general)
 
     def commit(self, results: Mapping[Tensor, Tensor], detail: str) -> bool:
         """Makes the rewrite if it is faster, and otherwise removes what was built."""

@@ -13,8 +13,8 @@ from finalizer.graph import ops
 from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis import axes
-from finalizer.rewrite.analysis.repeats import MOVES, Order, Repeat, repeat_begun, repeat_continued
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, repeat_begun, repeat_continued
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.rates.draft import Draft, reads_shape, why_left_alone
 from finalizer.rewrite.passes.rates.sizes import is_fewer

@@ -15,10 +15,10 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
-from finalizer.rewrite.analysis.indicators import Indicator, find_indicator
-from finalizer.rewrite.analysis.products import PRODUCTS
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.indicators import Indicator, find_indicator
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
@@ -53,7 +53,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
             test = build.op("LogicalAnd", [test, build.op("Greater", [count, build.integers(0)])])
         if test:
             quick, general = _bag(terms, part, found), terms.product([part])
-            looked_up.append(choices.choose(editor.graph, terms.build, test, quick, general))
+            looked_up.append(guards.choose(editor.graph, terms.build, test, quick, general))
         else:
             joined[part] = found
     looked_up += [_look_up(terms, joined, split.product.columns)] if joined else []
@@ -129,4 +129,6 @@ def _without_repeats(draft: Draft, ids: Tensor, depth: int) -> Tensor:
     return result
 
 
-PASS = Pass("one-hot look-up", Numerics.ROUNDING, at_each(PRODUCTS, _rewrite), needs_finite=True)
+PASS = Pass(
+    "one-hot look-up", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite), needs_finite=True
+)

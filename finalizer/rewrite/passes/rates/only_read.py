@@ -14,11 +14,11 @@ from collections.abc import Mapping
 
 from finalizer.graph.dimensions import Dim, covers, product, quotient
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
+from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.axes import Place
-from finalizer.rewrite.analysis.products import Product
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.rates.draft import Draft
 from finalizer.rewrite.passes.rates.selections import SELECTORS, Gathered, Selection, selections_of
@@ -101,7 +101,7 @@ class _Narrower:
                 draft.require_broadcastable(first, second, node.tensor)
         inputs = list(node.inputs)
         if isinstance(selection, Gathered):
-            found = Product.match(draft.workspace, node)
+            found = Matmul.match(draft.workspace, node)
             if found and 1 in step.sources:
                 return self._columns(selection, found)
             for index in step.shared:
@@ -113,7 +113,7 @@ class _Narrower:
             return draft.build.op("AddV2", inputs, "biased")
         return draft.build.copy(node, inputs)
 
-    def _columns(self, selection: Gathered, found: Product) -> Tensor:
+    def _columns(self, selection: Gathered, found: Matmul) -> Tensor:
         """The kernel is stored with a row for each id, since a column is scattered in memory."""
         draft, build = self._draft, self._draft.build
         self._reads_kernel_rows = True
@@ -123,7 +123,7 @@ class _Narrower:
         if not selection.per_row:
             # Fused with a bias, this is slow on one row, and ends the process if it has no ids.
             scores = found.with_operands(build, found.x, rows, transposed=True)
-            return choices.opaque(draft.graph, scores, draft.shapes.partial(scores))
+            return guards.opaque(draft.graph, scores, draft.shapes.partial(scores))
         column = build.op("ExpandDims", [found.x, build.integers(2)], "column")
         scores = build.op("BatchMatMulV2", [rows, column], "read")
         return build.op("Squeeze", [scores], "read", squeeze_dims=[2])

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from finalizer.graph.dimensions import product, quotient
 from finalizer.graph.ir import Node
-from finalizer.rewrite.analysis.repeats import find_repeat
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.repeats import find_repeat
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.rates.draft import Draft
 

@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from finalizer.graph import dimensions, ops
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import choices
-from finalizer.rewrite.analysis.indicators import behind_reshapes
-from finalizer.rewrite.analysis.products import PRODUCTS
-from finalizer.rewrite.analysis.repeats import MOVES, Order, Repeat, find_repeat
+from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.indicators import behind_reshapes
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS
+from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, find_repeat
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.rates.once_per_request import few_are_picked_from, repeated
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
@@ -101,7 +101,7 @@ def _repeated_term(
     if not is_one_row:
         quick = repeated(draft, repeat, terms.product(group, bases), first.tensor)
         if test := few_are_picked_from(draft, repeat):
-            return choices.choose(draft.graph, terms.build, test, quick, terms.product(group))
+            return guards.choose(draft.graph, terms.build, test, quick, terms.product(group))
         return quick
     rows = terms.build.concat(bases, -1, "parts")
     if not repeat.is_single:  # The one row, or one that nothing reads in an empty request.
@@ -165,7 +165,7 @@ def _try_lookups(split: Split, lookups: Mapping[Part, list[Node]]) -> bool:
 
 
 def _pass(name: str, rule: functools.partial[None]) -> Pass:
-    return Pass(name, Numerics.ROUNDING, at_each(PRODUCTS, rule), needs_finite=True)
+    return Pass(name, Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, rule), needs_finite=True)
 
 
 FIXED = _pass("partly weights-only", functools.partial(_split_shared, has_fixed=True))

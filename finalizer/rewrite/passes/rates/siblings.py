@@ -13,10 +13,10 @@ from collections.abc import Hashable, Sequence
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite.analysis.indicators import behind_reshapes
-from finalizer.rewrite.analysis.layers import Layer
-from finalizer.rewrite.analysis.products import PRODUCTS, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.indicators import behind_reshapes
+from finalizer.rewrite.forms.layers import Layer
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.columns.side_by_side import JOINS, operands_and_axis
 from finalizer.rewrite.passes.rates.draft import Draft, why_left_alone
@@ -36,7 +36,7 @@ def _siblings(workspace: Workspace) -> list[list[Layer]]:
     """Layers of one kind that the same signatures run."""
     reached = [workspace.graph.ancestors(each) for each in workspace.model.outputs.values()]
     groups: dict[Hashable, list[Layer]] = {}
-    for node in workspace.live_nodes(PRODUCTS):
+    for node in workspace.live_nodes(MATMUL_SPELLINGS):
         if layer := Layer.match(workspace, node):
             signatures = tuple(layer.result.node in each for each in reached)
             groups.setdefault((layer.kind, signatures), []).append(layer)

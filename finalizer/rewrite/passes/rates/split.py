@@ -13,8 +13,8 @@ from functools import cached_property
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in
-from finalizer.rewrite.analysis.layers import bias_after
-from finalizer.rewrite.analysis.products import Product, why_not_regrouped
+from finalizer.rewrite.forms.layers import bias_after
+from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.passes.canonical import tensordot
 from finalizer.rewrite.passes.rates.draft import Draft
@@ -36,7 +36,7 @@ class Split:
     """`joined` is the product's input, or what that is a reshape of. `last` may add `bias`."""
 
     editor: Editor
-    product: Product
+    product: Matmul
     joined: Tensor
     parts: list[Part]
     last: Node
@@ -46,7 +46,7 @@ class Split:
     @classmethod
     def match(cls, editor: Editor, node: Node) -> Split | None:
         workspace, graph, shapes = editor.workspace, editor.graph, editor.workspace.shapes
-        if not (product := Product.match(workspace, node)):
+        if not (product := Matmul.match(workspace, node)):
             return None
         joined, nodes = product.x, [node]
         source = graph[joined]

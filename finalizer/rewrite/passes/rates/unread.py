@@ -10,7 +10,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.axes import Place
-from finalizer.rewrite.analysis.products import Product
+from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.passes.rates.draft import reads_shape, why_left_alone
 from finalizer.rewrite.passes.rates.selections import Selection, Sliced
 from finalizer.rewrite.workspace import Workspace
@@ -84,7 +84,7 @@ def _step(workspace: Workspace, selection: Selection, node: Node, place: Place) 
     if not sources:
         return f"{node.label} mixes the positions"
     step = Step(place, sources)
-    if not place.is_whole and 1 in sources and Product.match(workspace, node):
+    if not place.is_whole and 1 in sources and Matmul.match(workspace, node):
         return ""
     return _for_each_row(workspace, node, step) if selection.per_row else step
 
@@ -97,7 +97,7 @@ def _for_each_row(workspace: Workspace, node: Node, step: Step) -> Step | str:
     for index in step.sources:
         own = shapes.dims(node.inputs[index]) or ()
         is_vector = len(own) == 1 and (node.op in ops.ELEMENTWISE or node.op == "BiasAdd")
-        if len(dims) == 2 and (is_vector or (index == 1 and Product.match(workspace, node))):
+        if len(dims) == 2 and (is_vector or (index == 1 and Matmul.match(workspace, node))):
             shared.append(index)
         elif batch.get(index) != 0 or own[0] != dims[0]:
             return f"at {node.label}, {_UNSURE}"

@@ -15,12 +15,17 @@ from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
-from finalizer.release.refresh import axes, ids
-from finalizer.release.refresh.axes import Axis
 from finalizer.release.refresh.evaluation import Evaluator, is_table
-from finalizer.release.refresh.ids import Step
-from finalizer.release.refresh.members import Member, stored_members, table_behind, table_members
-from finalizer.release.refresh.spaces import RESERVED_ROWS, Space, Use
+from finalizer.release.refresh.id_spaces import axes, ids
+from finalizer.release.refresh.id_spaces.axes import Axis
+from finalizer.release.refresh.id_spaces.ids import Step
+from finalizer.release.refresh.id_spaces.members import (
+    Member,
+    stored_members,
+    table_behind,
+    table_members,
+)
+from finalizer.release.refresh.id_spaces.spaces import RESERVED_ROWS, Space, Use
 from finalizer.rewrite.load import Model, load_model
 from finalizer.runtime.session import variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader

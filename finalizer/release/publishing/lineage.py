@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.storage.model_files import fingerprint
-from finalizer.storage.version_record import VersionRecord, inferred_record, own_record
-from finalizer.storage.versions import list_versions
+from finalizer.storage.versioning.version_record import VersionRecord, inferred_record, own_record
+from finalizer.storage.versioning.versions import list_versions
 
 
 @dataclass(frozen=True)

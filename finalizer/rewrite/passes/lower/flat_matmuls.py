@@ -8,8 +8,8 @@ A batched product packs the kernel again for each sequence, and is not fused wit
 from __future__ import annotations
 
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite.analysis.products import PRODUCTS, Product, why_not_regrouped
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.passes.canonical.tensordot import ROLE
 
@@ -18,7 +18,7 @@ _WORTH_RESHAPING_BYTES = 64 << 10
 
 def _rewrite(editor: Editor, node: Node) -> None:
     workspace = editor.workspace
-    if not (product := Product.match(workspace, node)):
+    if not (product := Matmul.match(workspace, node)):
         return
     if node.role == ROLE:  # It had this form in the source.
         editor.replace(node, flattened(editor, product), None)
@@ -30,7 +30,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, flattened(editor, product), "all sequences share one product")
 
 
-def flattened(editor: Editor, product: Product) -> Tensor:
+def flattened(editor: Editor, product: Matmul) -> Tensor:
     build = editor.build(product.node)
     if editor.workspace.shapes.rank(product.x) == 2:
         operands = [product.x, product.kernel]
@@ -44,4 +44,4 @@ def flattened(editor: Editor, product: Product) -> Tensor:
     return build.op("Reshape", [flat, sizes], "sequences")
 
 
-PASS = Pass("flat product", Numerics.ROUNDING, at_each(PRODUCTS, _rewrite))
+PASS = Pass("flat product", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite))

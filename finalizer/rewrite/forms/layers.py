@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shape
-from finalizer.rewrite.analysis.products import Product
+from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.workspace import Workspace
 
 _ACTIVATIONS = frozenset(
@@ -62,7 +62,7 @@ class Layer:
         return cls(tuple(nodes), kernel_axis, axis, kernel[kernel_axis], kind)
 
 
-def bias_after(workspace: Workspace, product: Product) -> tuple[Node, Tensor | None]:
+def bias_after(workspace: Workspace, product: Matmul) -> tuple[Node, Tensor | None]:
     """The node that adds a bias to the product, and that bias. Otherwise, the product's node."""
     user, *others = workspace.graph.users(product.node.name)
     is_sum = user.op in ops.ADDS or (user.op == "BiasAdd" and user.attr("data_format") == "NHWC")
@@ -97,7 +97,7 @@ def bias_and_activation_after(workspace: Workspace, linear: Node) -> list[Node]:
 
 
 def _unit_axes(workspace: Workspace, node: Node) -> tuple[int, int] | None:
-    if product := Product.match(workspace, node):
+    if product := Matmul.match(workspace, node):
         return product.output_axis, -1
     if node.op != "Einsum" or len(node.inputs) != 2 or not workspace.is_fixed(node.inputs[1]):
         return None

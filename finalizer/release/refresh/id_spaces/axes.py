@@ -11,7 +11,7 @@ from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
-from finalizer.release.refresh.ids import POINTWISE, is_opaque, moved_into
+from finalizer.release.refresh.id_spaces.ids import POINTWISE, is_opaque, moved_into
 
 _GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"})
 _RANKINGS = {"TopKV2": 1, "ApproxTopK": 1, "ArgMax": 0, "ArgMin": 0, "Multinomial": 0}
@@ -113,7 +113,7 @@ def links_at(shapes: Shapes, node: Node) -> Iterator[Link]:
 def _pairs(shapes: Shapes, node: Node) -> Iterator[tuple[Axis, Axis]]:
     graph, outputs = shapes.graph, shapes.graph.outputs(node)
     first, result = _axes(shapes, node.inputs[0]), _axes(shapes, node.tensor) if outputs else []
-    if node.op in ops.MATRIX_PRODUCTS:
+    if node.op in ops.MATMULS:
         sides = [_axes(shapes, each)[-2:] for each in node.inputs]
         flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
         left, right = (s[::-1] if node.attr(f) else s for s, f in zip(sides, flags, strict=True))

@@ -13,16 +13,16 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check
 from finalizer.measure.drift.report import CompareReport
-from finalizer.release.gate import Gate
 from finalizer.release.loading import can_load, why_unloadable
+from finalizer.release.publishing.gate import Gate
 from finalizer.release.warmup import Warmup, add_warmup
 from finalizer.storage.locks import locked
 from finalizer.storage.model_files import fingerprint
-from finalizer.storage.retention import remove_broken_uploads, remove_old_versions
 from finalizer.storage.saved_model import Tags
-from finalizer.storage.uploads import uploaded
-from finalizer.storage.version_record import NOT_CHECKED, VersionRecord, earlier_check
-from finalizer.storage.versions import add_version
+from finalizer.storage.versioning.retention import remove_broken_uploads, remove_old_versions
+from finalizer.storage.versioning.uploads import uploaded
+from finalizer.storage.versioning.version_record import NOT_CHECKED, VersionRecord, earlier_check
+from finalizer.storage.versioning.versions import add_version
 
 _GATE_ATTEMPTS = 10
 

@@ -12,7 +12,7 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.run import Checker
 from finalizer.check.thresholds import Limit, Thresholds, require_check_for
 from finalizer.check.tolerances import Tolerances
-from finalizer.release.landing import Landing, PublishReport
+from finalizer.release.publishing.landing import Landing, PublishReport
 from finalizer.release.stored_report import clean_copied_report
 from finalizer.release.warmup import Warmup, check_warmup
 from finalizer.runtime.meta_graph import reduced_precision_of
@@ -20,8 +20,8 @@ from finalizer.storage.checkpoint_state import canonical_path
 from finalizer.storage.files import PathLike, as_path, copy_folder, list_files, staging_folder
 from finalizer.storage.model_files import own_files
 from finalizer.storage.saved_model import Tags, open_saved_model
-from finalizer.storage.version_record import VersionRecord, step_of
-from finalizer.storage.versions import check_export_base, contains
+from finalizer.storage.versioning.version_record import VersionRecord, step_of
+from finalizer.storage.versioning.versions import check_export_base, contains
 
 _LISTED_FILES = 5
 

@@ -8,8 +8,16 @@ import typer
 
 from finalizer.base.errors import InputError
 from finalizer.check.thresholds import Thresholds
-from finalizer.cli import compare
 from finalizer.cli.check_printing import print_verify_report
+from finalizer.cli.commands import compare
+from finalizer.cli.commands.verify import (
+    Batching,
+    Everything,
+    Reference,
+    Tolerance,
+    parse_tolerances,
+    printing_failures,
+)
 from finalizer.cli.common import (
     Images,
     Imports,
@@ -20,14 +28,6 @@ from finalizer.cli.common import (
     Tags,
     Verbose,
     command,
-)
-from finalizer.cli.verify import (
-    Batching,
-    Everything,
-    Reference,
-    Tolerance,
-    parse_tolerances,
-    printing_failures,
 )
 
 
@@ -80,7 +80,7 @@ def publish(
         compare.printing_gate(as_json),
     ):
         from finalizer.check.options import CheckOptions
-        from finalizer.release.publish import publish_and_report
+        from finalizer.release.publishing.publish import publish_and_report
 
         if real_warmup and no_warmup:
             raise InputError("--real-warmup and --no-warmup contradict each other. Drop one.")

@@ -13,9 +13,9 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
-from finalizer.release.refresh.axes import Axis, sizes_of
 from finalizer.release.refresh.evaluation import Evaluator, is_table
-from finalizer.release.refresh.ids import FINDS, behind_casts, feeding, trail_of
+from finalizer.release.refresh.id_spaces.axes import Axis, sizes_of
+from finalizer.release.refresh.id_spaces.ids import FINDS, behind_casts, feeding, trail_of
 from finalizer.rewrite.load import Model
 from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
 from finalizer.runtime.session import Array

@@ -20,17 +20,17 @@ from finalizer.check.run import Checker
 from finalizer.check.thresholds import Thresholds
 from finalizer.measure.drift.comparer import Comparer
 from finalizer.measure.drift.report import CompareReport
-from finalizer.release.bisection import Trial
-from finalizer.release.speedup import speedup_of
+from finalizer.release.candidates.bisection import Trial
+from finalizer.release.candidates.speedup import speedup_of
 from finalizer.rewrite.decisions import Decisions, Site
 from finalizer.rewrite.options import RewriteOptions
-from finalizer.rewrite.passes.lower import narrow_products, narrow_tables
+from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
 from finalizer.rewrite.pipeline import Rewriter, Rewritten
 from finalizer.runtime.private import onednn_is_on
 from finalizer.storage.files import remove_tree
 from finalizer.storage.saved_model import Tags
 
-_TABLES, _PRODUCTS = narrow_tables.PASS.name, narrow_products.PASS.name
+_TABLES, _PRODUCTS = quantised_tables.PASS.name, bfloat16_matmuls.PASS.name
 _NEEDS_PRECISION = "the thresholds need full precision here"
 
 

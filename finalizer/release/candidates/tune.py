@@ -17,8 +17,8 @@ from finalizer.base.progress import log
 from finalizer.base.timing import Ratio
 from finalizer.check.options import CheckOptions
 from finalizer.check.run import Checker
-from finalizer.release.bisection import Trial
-from finalizer.release.speedup import speedup_of
+from finalizer.release.candidates.bisection import Trial
+from finalizer.release.candidates.speedup import speedup_of
 from finalizer.rewrite.decisions import Decisions, Numerics, Site
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.order import PASSES

@@ -8,15 +8,30 @@ around which the two ways share their weights and the runtime still fuses ops.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import Partial
+from finalizer.rewrite.decisions import Site
 
 ROLE, OPAQUE = "choice", "opaque"
 _GENERAL, _QUICK, _TEST = range(3)  # Among a choice's inputs, and among a Switch's outputs.
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`quick` where the boolean scalar `test` holds, which it usually does. Else `general`."""
+
+    test: Tensor
+    quick: Tensor
+    general: Tensor
+
+
+def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
+    return choose(graph, build, guard.test, guard.quick, guard.general)
 
 
 def choose(graph: Graph, build: Builder, test: Tensor, quick: Tensor, general: Tensor) -> Tensor:

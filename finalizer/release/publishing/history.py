@@ -14,15 +14,15 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log, track
 from finalizer.base.reports import Report
-from finalizer.release.lineage import Entry, entries_of, rejected_in
 from finalizer.release.loading import why_unloadable
+from finalizer.release.publishing.lineage import Entry, entries_of, rejected_in
 from finalizer.release.stored_report import clean_copied_report
 from finalizer.storage import files
 from finalizer.storage.files import PathLike
 from finalizer.storage.locks import locked
 from finalizer.storage.saved_model import is_saved_model
-from finalizer.storage.uploads import uploaded
-from finalizer.storage.versions import add_version, check_export_base, list_versions
+from finalizer.storage.versioning.uploads import uploaded
+from finalizer.storage.versioning.versions import add_version, check_export_base, list_versions
 
 
 @dataclass(frozen=True)

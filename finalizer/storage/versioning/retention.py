@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
-from finalizer.storage import plain_exports, scratch, uploads
+from finalizer.storage import plain_exports, scratch
 from finalizer.storage.files import is_local, list_folder, remove_tree
 from finalizer.storage.links import holds, places_behind, places_linked_from
 from finalizer.storage.locks import locked
 from finalizer.storage.saved_model import is_saved_model
-from finalizer.storage.version_record import own_record
-from finalizer.storage.versions import list_models, list_versions, plain_export_name
+from finalizer.storage.versioning import uploads
+from finalizer.storage.versioning.version_record import own_record
+from finalizer.storage.versioning.versions import list_models, list_versions, plain_export_name
 
 
 def remove_old_versions(

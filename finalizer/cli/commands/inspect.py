@@ -7,8 +7,8 @@ import typer
 import finalizer
 from finalizer.base.units import parse_size
 from finalizer.cli import common, rewriting
+from finalizer.cli.commands.verify import Everything
 from finalizer.cli.rewrite_printing import print_finalize_report
-from finalizer.cli.verify import Everything
 
 
 def inspect(

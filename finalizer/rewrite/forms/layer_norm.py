@@ -17,7 +17,7 @@ from finalizer.graph.patterns import (
     tensor_where,
 )
 from finalizer.graph.shape_values import integers_in
-from finalizer.rewrite.analysis.polynomials import scalar_value
+from finalizer.rewrite.forms.polynomials import scalar_value
 from finalizer.rewrite.workspace import Workspace
 
 

@@ -6,10 +6,11 @@ import typer
 
 import finalizer
 from finalizer.base.units import parse_size
-from finalizer.cli import common, compare, replacements, rewriting
+from finalizer.cli import common, replacements, rewriting
 from finalizer.cli.check_printing import print_verify_report
+from finalizer.cli.commands import compare
+from finalizer.cli.commands.verify import Everything, Tolerance, parse_tolerances
 from finalizer.cli.rewrite_printing import print_finalize_report
-from finalizer.cli.verify import Everything, Tolerance, parse_tolerances
 from finalizer.rewrite.options import TUNE_SECONDS
 
 Tables = Annotated[

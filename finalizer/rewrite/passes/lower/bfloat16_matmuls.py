@@ -13,9 +13,9 @@ from dataclasses import replace
 import tensorflow as tf
 
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite.analysis.layers import bias_and_activation_after
-from finalizer.rewrite.analysis.products import PRODUCTS, Product
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.layers import bias_and_activation_after
+from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul
 from finalizer.rewrite.passes.base import Editor, Pass, at_each
 from finalizer.rewrite.tags import NARROW_PRODUCT
 from finalizer.rewrite.workspace import Workspace
@@ -28,7 +28,7 @@ def _rewrite(editor: Editor, node: Node) -> None:
     workspace, graph = editor.workspace, editor.graph
     if not (workspace.options.products and workspace.decisions.judged):
         return
-    product = Product.match(workspace, node)
+    product = Matmul.match(workspace, node)
     if not product or graph.dtype(product.kernel) != tf.float32:
         return
     may_be_a_vector = node.op == "Einsum" and (workspace.shapes.rank(product.x) or 0) < 2
@@ -54,9 +54,9 @@ def _rewrite(editor: Editor, node: Node) -> None:
     workspace.reduced_precision["bfloat16 products"] = None
 
 
-def _objection(workspace: Workspace, product: Product) -> str | None:
+def _objection(workspace: Workspace, product: Matmul) -> str | None:
     for user in workspace.live_users(product.kernel):
-        if not Product.match(workspace, user):
+        if not Matmul.match(workspace, user):
             return f"{user.label} shares the kernel, which would be stored twice"
     return workspace.why_kept_as_is(product.kernel) or workspace.why_not_lossy([product.node])
 
@@ -74,4 +74,4 @@ def _copied(editor: Editor, nodes: list[Node], layer: Node, narrow: Tensor) -> T
     return copies[nodes[-1].tensor]
 
 
-PASS = Pass("narrow product", Numerics.LOSSY, at_each(PRODUCTS, _rewrite))
+PASS = Pass("narrow product", Numerics.LOSSY, at_each(MATMUL_SPELLINGS, _rewrite))

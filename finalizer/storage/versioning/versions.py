@@ -20,10 +20,10 @@ from finalizer.storage.files import (
     list_folder,
     remove_tree,
 )
-from finalizer.storage.numbering import highest_number, record_number
 from finalizer.storage.saved_model import is_saved_model
-from finalizer.storage.uploads import reveal
-from finalizer.storage.version_record import VersionRecord, own_record, write_record
+from finalizer.storage.versioning.numbering import highest_number, record_number
+from finalizer.storage.versioning.uploads import reveal
+from finalizer.storage.versioning.version_record import VersionRecord, own_record, write_record
 
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+\s*")  # What TF Serving takes for a version, file or folder.
 _LARGEST = 2**63 - 1

@@ -11,7 +11,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.workspace import Workspace
 
-PRODUCTS = ops.MATRIX_PRODUCTS | {"Einsum"}
+MATMUL_SPELLINGS = ops.MATMULS | {"Einsum"}
 
 
 def why_not_regrouped(dtype: tf.DType) -> str | None:
@@ -23,7 +23,7 @@ def why_not_regrouped(dtype: tf.DType) -> str | None:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """node = x @ kernel, with a fixed rows x columns kernel that may be stored transposed."""
 
     node: Node
@@ -34,14 +34,14 @@ class Product:
     columns: int
 
     @classmethod
-    def match(cls, workspace: Workspace, node: Node) -> Product | None:
+    def match(cls, workspace: Workspace, node: Node) -> Matmul | None:
         if (
-            node.op not in PRODUCTS
+            node.op not in MATMUL_SPELLINGS
             or len(node.inputs) != 2
             or not workspace.is_fixed(node.inputs[1])
         ):
             return None
-        if node.op in ops.MATRIX_PRODUCTS:
+        if node.op in ops.MATMULS:
             if node.attr("transpose_a") or node.attr("adj_x") or node.attr("Ta") != node.attr("Tb"):
                 return None
             is_transposed = bool(node.attr("transpose_b") or node.attr("adj_y"))

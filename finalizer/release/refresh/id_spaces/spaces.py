@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from finalizer.graph.ir import Node, Tensor
-from finalizer.release.refresh.ids import Step
-from finalizer.release.refresh.members import Member
+from finalizer.release.refresh.id_spaces.ids import Step
+from finalizer.release.refresh.id_spaces.members import Member
 
 RESERVED_ROWS = 2  # What a table may have beyond its vocabulary, for padding and unknown words.
 

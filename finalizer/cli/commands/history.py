@@ -12,7 +12,7 @@ from finalizer.check.thresholds import OPTION_OF
 from finalizer.cli.common import Imports, Json, Verbose, command, console
 
 if TYPE_CHECKING:
-    from finalizer.release.history import Version
+    from finalizer.release.publishing.history import Version
 
 Base = Annotated[str, typer.Argument(help="The folder that holds the versions.")]
 
@@ -28,7 +28,7 @@ def versions(
 ) -> None:
     """List each version with its source, step, check and gate."""
     with command(verbose=verbose, as_json=as_json, imports=imports):
-        from finalizer.release import history
+        from finalizer.release.publishing import history
 
         report = history.versions(export_base, quick=quick)
         if as_json:
@@ -51,7 +51,7 @@ def rollback(
 ) -> None:
     """Publish an earlier version again under a new number. Nothing is deleted."""
     with command(verbose=verbose, as_json=as_json, imports=imports):
-        from finalizer.release import history
+        from finalizer.release.publishing import history
 
         report = history.rollback(export_base, to)
         typer.echo(

@@ -1,0 +1,1 @@
+"""Searches among rewrites by building and checking candidate models."""

@@ -1,0 +1,1 @@
+"""Numbered versions: the gate, the upload, the history and rollback."""

@@ -1,0 +1,1 @@
+"""Finds the tables, vocabularies and tensors that share one numbering of ids."""

@@ -1,0 +1,1 @@
+"""A base folder and its numbered versions."""
