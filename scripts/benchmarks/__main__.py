@@ -14,18 +14,9 @@ import tensorflow as tf
 from finalizer.runtime.session import server_environment
 from finalizer.storage.files import folder_bytes
 
-from . import (
-    costs,
-    jax_models,
-    mutations,
-    networks,
-    precision,
-    presenting,
-    recommenders,
-    weights_only,
-    wide_and_deep,
-)
+from . import costs, mutations, precision, presenting
 from .variants import build_variants
+from .workloads import jax_models, networks, recommenders, weights_only, wide_and_deep
 
 WORKLOADS = (
     weights_only.WORKLOADS | recommenders.WORKLOADS | wide_and_deep.WORKLOADS | networks.WORKLOADS

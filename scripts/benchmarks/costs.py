@@ -18,9 +18,9 @@ from finalizer.serving.protocol import codec
 from finalizer.storage.checkpoints import write_checkpoint
 from finalizer.storage.files import folder_bytes
 
-from .exports import export
-from .public_models import public_model
-from .weights_only import Served, normal
+from .workloads.exports import export
+from .workloads.public_models import public_model
+from .workloads.weights_only import Served, normal
 
 v1 = tf.compat.v1
 Rows = list[tuple[str, str]]

@@ -16,7 +16,7 @@ from tests.small_models import MODELS
 from .damage import Damage, Subject
 from .harmless import is_harmless
 from .presenting import table
-from .public_models import public_model
+from .workloads.public_models import public_model
 
 _EACH_SMALL_MODEL = 22
 _PUBLIC_MODELS = {"text-estimator": 40, "efficientnet-b0": 12, "minilm": 8, "distilgpt2": 6}

@@ -8,9 +8,9 @@ import tensorflow as tf
 import finalizer
 
 from .costs import Rows
-from .exports import export
-from .public_models import public_model
-from .weights_only import Served, normal
+from .workloads.exports import export
+from .workloads.public_models import public_model
+from .workloads.weights_only import Served, normal
 
 _TABLE_ROWS, _TABLE_WIDTH, _IDS_PER_ROW = 2_000_000, 64, 20
 

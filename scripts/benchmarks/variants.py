@@ -11,7 +11,7 @@ import numpy as np
 
 import finalizer
 
-from .workload import Workload
+from .workloads.workload import Workload
 
 _CONVERSION_SECONDS = 300
 

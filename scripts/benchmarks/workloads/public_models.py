@@ -1,7 +1,7 @@
 """Plain SavedModels of well-known networks, built on first use and then kept.
 
-`python -m benchmarks.public_models NAME...` builds some and prints their folders. They are kept in
-.models/, or in the folder that $FINALIZER_MODELS names.
+`python -m benchmarks.workloads.public_models NAME...` builds some and prints their folders.
+They are kept in .models/, or in the folder that $FINALIZER_MODELS names.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_SCRIPTS = Path(__file__).resolve().parents[1]
+_SCRIPTS = Path(__file__).resolve().parents[2]
 _IMAGE_SIDE = 224
 
 
@@ -185,8 +185,9 @@ def public_model(name: str) -> Path:
 
 def _build_in_hub_environment(name: str) -> None:
     script = """set -e; source "$1/environment.sh"; prepare hub
-        PYTHONPATH="$1" "$root/.venvs/hub/bin/python" -m benchmarks.public_models "$2" >&2"""
-    subprocess.run(["bash", "-c", script, "bash", _SCRIPTS, name], check=True)
+        PYTHONPATH="$1" "$root/.venvs/hub/bin/python" -m "${@:2}" >&2"""
+    module = "benchmarks.workloads.public_models"  # `__name__` may be "__main__".
+    subprocess.run(["bash", "-c", script, "bash", _SCRIPTS, module, name], check=True)
 
 
 if __name__ == "__main__":

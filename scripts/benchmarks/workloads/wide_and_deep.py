@@ -1,6 +1,6 @@
 """Click models on 26 string features and 13 numbers, as in the Criteo data.
 
-`python -m benchmarks.wide_and_deep INPUTS FOLDER` trains and exports the Estimator.
+`python -m benchmarks.workloads.wide_and_deep INPUTS FOLDER` trains and exports the Estimator.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.workload import Workload
+from .workload import Workload
 
-_SCRIPTS = Path(__file__).resolve().parents[1]
+_SCRIPTS = Path(__file__).resolve().parents[2]
 _STRINGS = [f"C{number}" for number in range(1, 27)]
 _NUMBERS = [f"I{number}" for number in range(1, 14)]
 _BUCKETS = dict(zip(_STRINGS, [1000, 10_000, 500, 20_000, 100] * 6, strict=False))
@@ -96,9 +96,10 @@ def _estimator(inputs: str, folder: Path) -> Workload:
         _export_estimator(inputs, plain)
     else:
         script = """set -e; source "$1/environment.sh"; prepare estimator
-            PYTHONPATH="$1" "$root/.venvs/estimator/bin/python" -m benchmarks.wide_and_deep "${@:2}"
+            PYTHONPATH="$1" "$root/.venvs/estimator/bin/python" -m "${@:2}"
         """
-        subprocess.run(["bash", "-c", script, "bash", _SCRIPTS, inputs, plain], check=True)
+        arguments = [_SCRIPTS, __name__, inputs, plain]
+        subprocess.run(["bash", "-c", script, "bash", *arguments], check=True)
     return Workload(plain, None, _examples if inputs == "examples" else _features, _ROWS)
 
 

@@ -1,0 +1,1 @@
+"""The models that the benchmarks time, a file for each family."""
