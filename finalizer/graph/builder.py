@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,17 +10,33 @@ import tensorflow as tf
 from finalizer.graph import attributes
 from finalizer.graph.ir import Graph, Node, Tensor
 
+Input = Tensor | int | list[int]  # Integers stand for an int32 constant, such as an axis.
+Operand = Tensor | float | list[int]  # Numbers stand for a constant of the other operand's dtype.
+
+
+def _binary(kind: str) -> Callable[..., Tensor]:
+    def method(self: Builder, a: Operand, b: Operand, part: str = "folded") -> Tensor:
+        return self.op(kind, self._alike(a, b), part)
+
+    return method
+
 
 class Builder:
     """New nodes are named `LABEL/PART` after `like`, the node that they stand in for."""
 
+    add, sub, mul, div = _binary("AddV2"), _binary("Sub"), _binary("Mul"), _binary("RealDiv")
+    floor_div, mod, both = _binary("FloorDiv"), _binary("FloorMod"), _binary("LogicalAnd")
+    less, at_least, equal = _binary("Less"), _binary("GreaterEqual"), _binary("Equal")
+    minimum, maximum = _binary("Minimum"), _binary("Maximum")
+
     def __init__(self, graph: Graph, like: Node) -> None:
         self._graph, self._like = graph, like
 
-    def op(self, op: str, inputs: Iterable[Tensor], part: str = "folded", **attrs: Any) -> Tensor:
-        inputs, label = list(inputs), f"{self._like.label}/{part}"
-        implied = attributes.implied_by_inputs(op, [self._graph.dtype(each) for each in inputs])
-        node = self._graph.add(op, inputs, label, **(implied | attrs))
+    def op(self, op: str, inputs: Iterable[Input], part: str = "folded", **attrs: Any) -> Tensor:
+        tensors = [each if isinstance(each, Tensor) else self.integers(each) for each in inputs]
+        label = f"{self._like.label}/{part}"
+        implied = attributes.implied_by_inputs(op, [self._graph.dtype(each) for each in tensors])
+        node = self._graph.add(op, tensors, label, **(implied | attrs))
         node.origin = (self._like.origin[0], label)
         return node.tensor
 
@@ -39,6 +55,22 @@ class Builder:
     def number(self, value: float) -> Tensor:
         """A scalar of the dtype of `like`."""
         return self.constant(value, self._graph.dtype(self._like.tensor))
+
+    def _alike(self, *operands: Operand) -> list[Tensor]:
+        dtype = self._graph.dtype(next(each for each in operands if isinstance(each, Tensor)))
+        return [e if isinstance(e, Tensor) else self.constant(e, dtype) for e in operands]
+
+    def where(self, test: Tensor, a: Operand, b: Operand, part: str = "folded") -> Tensor:
+        return self.op("SelectV2", [test, *self._alike(a, b)], part)
+
+    def matmul(self, a: Tensor, b: Tensor, part: str = "folded", **attrs: Any) -> Tensor:
+        return self.op("MatMul", [a, b], part, **attrs)
+
+    def gather(self, table: Input, ids: Input, part: str = "folded") -> Tensor:
+        return self.op("GatherV2", [table, ids, 0], part)
+
+    def squeeze(self, tensor: Tensor, axes: Iterable[int], part: str = "folded") -> Tensor:
+        return self.op("Squeeze", [tensor], part, squeeze_dims=list(axes))
 
     def cast(self, tensor: Tensor, dtype: tf.DType, part: str = "cast") -> Tensor:
         is_same = self._graph.dtype(tensor) == dtype

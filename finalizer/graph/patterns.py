@@ -25,6 +25,7 @@ class Match:
     """`nodes` are the ops that the pattern spelled out, outermost first."""
 
     graph: Graph
+    is_fixed: Callable[[Tensor], bool] | None = None
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     nodes: tuple[Node, ...] = ()
 
@@ -47,8 +48,22 @@ Matcher = Callable[[Match, Tensor], Iterator[Match]]
 Pattern = Matcher | str
 
 
-def match(graph: Graph, pattern: Pattern, tensor: Tensor) -> Match | None:
-    return next(_matches(pattern, Match(graph), tensor), None)
+def match(
+    graph: Graph, pattern: Pattern, tensor: Tensor, is_fixed: Callable[[Tensor], bool] | None = None
+) -> Match | None:
+    """Only a pattern that uses `fixed` needs `is_fixed`."""
+    return next(_matches(pattern, Match(graph, is_fixed), tensor), None)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A matcher that tells which ops it can match."""
+
+    kinds: Collection[str]
+    matcher: Matcher
+
+    def __call__(self, found: Match, tensor: Tensor) -> Iterator[Match]:
+        return self.matcher(found, tensor)
 
 
 def op(
@@ -57,7 +72,7 @@ def op(
     name: str | None = None,
     sole_use: bool = False,
     where: Callable[[Node], object] | None = None,
-) -> Matcher:
+) -> Op:
     """The first output of one of these ops. A last operand of `...` stands for any others."""
     allowed = {kinds} if isinstance(kinds, str) else kinds
     patterns = [each for each in operands if not isinstance(each, EllipsisType)]
@@ -72,12 +87,12 @@ def op(
         if sole_use and len(graph.users(tensor)) > 1:
             return
         if node not in found.nodes:
-            found = Match(graph, found.tensors, (*found.nodes, node))
+            found = Match(graph, found.is_fixed, found.tensors, (*found.nodes, node))
         swapped = [inputs[::-1]] if node.op in ops.COMMUTATIVE and len(inputs) == 2 else []
         for ordered in [inputs, *swapped]:
             yield from _all_match(patterns, found, ordered)
 
-    return capture(name, matcher) if name else matcher
+    return Op(allowed, capture(name, matcher) if name else matcher)
 
 
 def capture(name: str, pattern: Pattern) -> Matcher:
@@ -91,6 +106,16 @@ def either(*alternatives: Pattern) -> Matcher:
 
 def tensor_where(test: Callable[[Tensor], object]) -> Matcher:
     return lambda found, tensor: iter([found] if test(tensor) else [])
+
+
+def fixed(name: str) -> Matcher:
+    """A tensor that depends on weights alone."""
+
+    def matcher(found: Match, tensor: Tensor) -> Iterator[Match]:
+        assert found.is_fixed, "Pass is_fixed to match."
+        return _matches(name, found, tensor) if found.is_fixed(tensor) else iter([])
+
+    return matcher
 
 
 def constant(value: float | Sequence[float] | None = None, *, tolerance: float = 1e-6) -> Matcher:
@@ -111,7 +136,7 @@ def _matches(pattern: Pattern, found: Match, tensor: Tensor) -> Iterator[Match]:
     if not isinstance(pattern, str):
         yield from pattern(found, tensor)
     elif found.tensors.get(pattern, tensor) == tensor:
-        yield Match(found.graph, {**found.tensors, pattern: tensor}, found.nodes)
+        yield Match(found.graph, found.is_fixed, {**found.tensors, pattern: tensor}, found.nodes)
 
 
 def _all_match(

@@ -1,1 +1,1 @@
-"""One pass a file. `finalizer.rewrite.pipeline` lists them in order."""
+"""One pass a file. `rule` has their form, and `order` finds and runs them."""

@@ -1,7 +1,8 @@
-"""What a pass is, and the editor through which it changes the graph."""
+"""What a pass is, and the editor through which it changes the graph. See also `rule`."""
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -21,16 +22,32 @@ Results = Tensor | Mapping[Tensor, Tensor]
 _MOST_ROUNDS = 64
 
 
+class Stage(enum.IntEnum):
+    """Passes run in the order of their places. A place is a stage, plus a number below 100."""
+
+    HOIST = 100  # Loop-invariant code motion.
+    CANONICAL = 200  # One spelling for each computation, so that later patterns match.
+    COLUMNS = 300  # Feature columns lose their sparse ops.
+    ALGEBRA = 400  # Work moves to where it runs less often.
+    MERGE = 500  # Matmuls and look-ups are joined or split.
+    LOWER = 600  # The forms that the runtime's kernels run fastest.
+    FUSE = 700  # The spellings that the runtime fuses.
+    PROTECT = 800  # Keeps the runtime's own rewrites from changing an answer.
+    QUANTISE = 900
+
+
 @dataclass(frozen=True)
 class Pass:
-    """`name` is the rule in the report. With `repeats`, it runs until it changes nothing.
+    """`name` is the rule in the report. It runs at its `place`, or at each of several.
 
-    `needs_finite` undoes a rewrite whose new weights hold an infinity or a NaN.
+    With `repeats`, it runs until it changes nothing. `needs_finite` undoes a rewrite whose new
+    weights hold an infinity or a NaN.
     """
 
     name: str
     numerics: Numerics
     run: Callable[[Editor], None]
+    place: int | tuple[int, ...] = ()
     repeats: bool = False
     needs_finite: bool = False
 
@@ -73,17 +90,17 @@ class Editor:
     def site(self, node: Node) -> Site:
         return Site(self._rule.name, node.origin)
 
+    def objection(self, node: Node) -> str | None:
+        """What stops any rule at `node`: a veto, or a step function that its rounding reaches."""
+        reason = self.workspace.decisions.objection(self.site(node))
+        if reason or self._rule.numerics is Numerics.EXACT:
+            return reason
+        step = self.workspace.steps.get(node.name)
+        return step and f"its result reaches {step}, where rounding shows"
+
     def accepts(self, node: Node, objection: str | None = None) -> bool:
         """Whether the rule may go ahead at `node`. If not, the reason goes into the report."""
-        workspace = self.workspace
-        reason = objection or workspace.decisions.objection(self.site(node))
-        if (
-            not reason
-            and self._rule.numerics is not Numerics.EXACT
-            and node.name in workspace.steps
-        ):
-            reason = f"its result reaches {workspace.steps[node.name]}, where rounding shows"
-        if reason:
+        if reason := objection or self.objection(node):
             self.decline(node, reason)
         return not reason
 
@@ -98,7 +115,7 @@ class Editor:
         `bypassed` are the nodes whose work the results repeat, where those may live on.
         With no `detail`, the report does not mention it. Returns what the users now read.
         """
-        return self._apply(node, self._change(node, results), detail, bypassed)
+        return self.commit(node, self.change(node, results), detail, bypassed)
 
     def replace_if_faster(
         self,
@@ -112,13 +129,15 @@ class Editor:
 
         They must save at least `least_share` of some request's time.
         """
-        change = self._change(node, results)
-        is_preferred = self.is_preferred(node, change.is_close_call())
-        objection = change.why_kept() if is_preferred else change.why_not_worth_it(least_share)
-        if self.accepts(node, objection):
-            return self._apply(node, change, detail, bypassed)
+        change = self.change(node, results)
+        if self.accepts(node, self.why_not_faster(node, change, least_share)):
+            return self.commit(node, change, detail, bypassed)
         self.graph.remove(change.built)
         return None
+
+    def why_not_faster(self, node: Node, change: Change, least_share: float) -> str | None:
+        is_preferred = self.is_preferred(node, change.is_close_call())
+        return change.why_kept() if is_preferred else change.why_not_worth_it(least_share)
 
     def guard(self, node: Node, guard: guards.Guard) -> Tensor:
         """A result for `replace`: the cheaper subgraph where a test holds, or else the original."""
@@ -150,15 +169,17 @@ class Editor:
 
     def discard_new_nodes(self, since: frozenset[str] | None = None) -> None:
         """Those added since the graph had these names, or else since the pass began."""
-        new = self.graph.nodes.keys() - (self._existing if since is None else since)
-        self.graph.remove(map(self.graph.__getitem__, new))
-        self.workspace.fixed -= new
+        self.discard(self.graph.nodes.keys() - (self._existing if since is None else since))
 
-    def _change(self, node: Node, results: Results) -> Change:
+    def discard(self, names: set[str]) -> None:
+        self.graph.remove(map(self.graph.__getitem__, names))
+        self.workspace.fixed -= names
+
+    def change(self, node: Node, results: Results) -> Change:
         mapping = {node.tensor: results} if isinstance(results, Tensor) else results
         return Change(self.workspace, mapping, self._existing)
 
-    def _apply(
+    def commit(
         self, node: Node, change: Change, detail: str | None, bypassed: Collection[Node]
     ) -> dict[Tensor, Tensor]:
         graph, steps = self.graph, self.workspace.steps

@@ -1,111 +1,53 @@
-"""Every pass, in the order that they run."""
+"""Finds every pass in this package, and runs them in the order that they state."""
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
+
 from finalizer.base.errors import FinalizerError
+from finalizer.rewrite import passes
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.canonical import (
-    grouped_convolutions,
-    idle_ops,
-    reshapes,
-    single_kernel,
-    tensordot,
-)
-from finalizer.rewrite.passes.columns import (
-    embeddings,
-    indicators,
-    joined_features,
-    joined_lookups,
-    partitions,
-    shared_ids,
-)
-from finalizer.rewrite.passes.fold import (
-    early_strides,
-    id_tables,
-    input_scales,
-    low_rank,
-    matrix_chains,
-    scale_shift,
-)
-from finalizer.rewrite.passes.hoist import frames, functions, modules
-from finalizer.rewrite.passes.lower import (
-    activations,
-    barriers,
-    bfloat16_matmuls,
-    empty_images,
-    flat_matmuls,
-    head_transposes,
-    keep_nan,
-    kernel_layout,
-    layer_norms,
-    padding,
-    quantised_tables,
-    residuals,
-    single_pixels,
-)
-from finalizer.rewrite.passes.rates import (
-    once_per_request,
-    one_hot,
-    only_read,
-    open_repeats,
-    shared_parts,
-    siblings,
-)
+from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.report import Declined
 from finalizer.rewrite.workspace import Workspace
 
-PASSES = [
-    functions.PASS,
-    frames.PASS,
-    modules.PASS,
-    keep_nan.MARK,
-    barriers.MARK,
-    grouped_convolutions.PASS,  # Early, since its calls hide shapes from other rules.
-    single_kernel.PASS,
-    idle_ops.PASS,
-    tensordot.PASS,
-    partitions.PASS,
-    embeddings.PASS,
-    indicators.PASS,
-    shared_ids.PASS,
-    low_rank.PASS,
-    matrix_chains.PASS,
-    only_read.PASS,
-    open_repeats.PASS,
-    once_per_request.PASS,
-    id_tables.PASS,
-    scale_shift.PASS,  # While a product is whole, and again once it is flat.
-    siblings.PASS,
-    shared_parts.FIXED,
-    shared_parts.REPEATED,
-    one_hot.PASS,
-    shared_parts.LOOKED_UP,
-    joined_lookups.CONCATENATED,
-    joined_lookups.SUMMED,
-    joined_features.IDS,
-    joined_features.NUMBERS,
-    layer_norms.PASS,
-    flat_matmuls.PASS,
-    kernel_layout.PASS,
-    single_pixels.PASS,
-    scale_shift.PASS,
-    input_scales.PASS,
-    reshapes.PASS,
-    activations.PASS,
-    reshapes.PASS,
-    early_strides.PASS,
-    residuals.PASS,
-    padding.PASS,
-    kernel_layout.BATCHED,
-    head_transposes.PASS,
-    barriers.SUMS,
-    barriers.RESHAPES,
-    barriers.SWISH,
-    keep_nan.PASS,
-    empty_images.PASS,
-    quantised_tables.PASS,
-    bfloat16_matmuls.PASS,
-]
+# The places of the passes that state none.
+_PLACES = {
+    "hoist.functions.PASS": Stage.HOIST + 10,
+    "hoist.frames.PASS": Stage.HOIST + 20,
+    "hoist.modules.PASS": Stage.HOIST + 30,
+    "lower.keep_nan.MARK": Stage.CANONICAL,
+    "canonical.grouped_convolutions.PASS": Stage.CANONICAL + 20,  # Its calls hide shapes.
+    "fold.low_rank.PASS": Stage.ALGEBRA + 10,
+    "rates.only_read.PASS": Stage.ALGEBRA + 30,
+    "rates.open_repeats.PASS": Stage.ALGEBRA + 40,
+    "rates.once_per_request.PASS": Stage.ALGEBRA + 50,
+    "rates.siblings.PASS": Stage.MERGE + 10,
+    "rates.shared_parts.FIXED": Stage.MERGE + 20,
+    "rates.shared_parts.REPEATED": Stage.MERGE + 30,
+    "rates.one_hot.PASS": Stage.MERGE + 40,
+    "rates.shared_parts.LOOKED_UP": Stage.MERGE + 50,
+    "lower.padding.PASS": Stage.FUSE + 60,
+    "lower.keep_nan.PASS": Stage.PROTECT + 40,
+}
+
+
+def _find_passes() -> list[Pass]:
+    """Passes at the same place run in the order of their modules' names."""
+    places: dict[Pass, tuple[int, ...]] = {}
+    for module in pkgutil.walk_packages(passes.__path__, prefix := f"{passes.__name__}."):
+        for name, each in vars(importlib.import_module(module.name)).items():
+            if isinstance(each, Pass):
+                path = f"{module.name.removeprefix(prefix)}.{name}"
+                if not (place := each.place or _PLACES.get(path)):
+                    raise ValueError(f"{path} has no place in the order. Give it a Stage.")
+                places[each] = place if isinstance(place, tuple) else (place,)
+    runs = [(place, each) for each in places for place in places[each]]
+    return [each for _, each in sorted(runs, key=lambda run: run[0])]
+
+
+PASSES = _find_passes()
 
 
 class PassError(Exception):

@@ -11,7 +11,7 @@ from __future__ import annotations
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import constant, match, op
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.tags import HAD_A_GRADIENT
 
 _TIMES_ONE = op("Mul", "x", constant(1, tolerance=0))
@@ -48,4 +48,6 @@ def _near_ancestors(graph: Graph, tensor: Tensor) -> set[Tensor]:
     return found
 
 
-PASS = Pass("idle op", Numerics.EXACT, at_each({"Mul", "IdentityN"}, _rewrite))
+PASS = Pass(
+    "idle op", Numerics.EXACT, at_each({"Mul", "IdentityN"}, _rewrite), Stage.CANONICAL + 40
+)

@@ -14,7 +14,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import match, op
 from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.workspace import Workspace
 
 
@@ -84,4 +84,6 @@ def _relu(editor: Editor, node: Node, inner: Node) -> Tensor | None:
 
 _RULES = {"Reshape": _reshape, "Shape": _shape, "StridedSlice": _slice}
 _RULES |= dict.fromkeys(("Relu", "Relu6"), _relu)
-PASS = Pass("reshapes", Numerics.EXACT, at_each(_RULES, _rewrite))
+PASS = Pass(
+    "reshapes", Numerics.EXACT, at_each(_RULES, _rewrite), (Stage.FUSE + 10, Stage.FUSE + 30)
+)

@@ -14,7 +14,7 @@ from finalizer.graph.ir import Node
 from finalizer.graph.patterns import match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 
 ROLE = "tensordot"
 _FLATTENED = op("Reshape", "source", "sizes", sole_use=True)
@@ -47,4 +47,4 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, result, None)
 
 
-PASS = Pass("tensordot", Numerics.ROUNDING, at_each({"Reshape"}, _rewrite))
+PASS = Pass("tensordot", Numerics.ROUNDING, at_each({"Reshape"}, _rewrite), Stage.CANONICAL + 50)

@@ -21,7 +21,7 @@ from finalizer.graph.patterns import constant, either, match, op
 from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
 from finalizer.rewrite.passes.columns.sparse import PARSERS, Layout, SparseFacts
 from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy
@@ -203,4 +203,4 @@ def _refuse_empty_batches(editor: Editor, results: list[Tensor]) -> None:
             graph.connect(user, [checked if each == tensor else each for each in user.inputs])
 
 
-PASS = Pass("sparse look-up", Numerics.EXACT, _run)
+PASS = Pass("sparse look-up", Numerics.EXACT, _run, Stage.COLUMNS + 20)

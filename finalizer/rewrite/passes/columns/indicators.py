@@ -13,7 +13,7 @@ from finalizer.graph.patterns import match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
 
 _SCATTERED = op("SparseToDense", op("Where", "mask", name="indices"), "shape", "values", "default")
@@ -59,4 +59,4 @@ def _run(editor: Editor) -> None:
         at_each({"Sum"}, _drop_sum_of_one)(editor)
 
 
-PASS = Pass("dense indicator", Numerics.EXACT, _run)
+PASS = Pass("dense indicator", Numerics.EXACT, _run, Stage.COLUMNS + 30)

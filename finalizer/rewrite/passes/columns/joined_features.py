@@ -21,7 +21,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.id_ranges import HASHES
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import TOTAL_OPS
 from finalizer.rewrite.passes.columns.shared_ids import merge_repeated_ids
 from finalizer.rewrite.passes.columns.side_by_side import (
@@ -130,7 +130,17 @@ def _run(editor: Editor, *, rounds: bool) -> None:
         _rewrite(editor, node, rounds=rounds)
 
 
-IDS = Pass("joined ids", Numerics.EXACT, functools.partial(_run, rounds=False), repeats=True)
+IDS = Pass(
+    "joined ids",
+    Numerics.EXACT,
+    functools.partial(_run, rounds=False),
+    Stage.MERGE + 80,
+    repeats=True,
+)
 NUMBERS = Pass(
-    "joined numbers", Numerics.ROUNDING, functools.partial(_run, rounds=True), repeats=True
+    "joined numbers",
+    Numerics.ROUNDING,
+    functools.partial(_run, rounds=True),
+    Stage.MERGE + 90,
+    repeats=True,
 )

@@ -21,7 +21,7 @@ from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.passes.columns.side_by_side import (
     FEWEST_JOINED,
     JOINS,
@@ -213,5 +213,12 @@ def _in_blocks(
     return ordered, blocks
 
 
-CONCATENATED = Pass("joined look-ups", Numerics.EXACT, at_each(JOINS, _join_concatenated))
-SUMMED = Pass("summed look-ups", Numerics.ROUNDING, at_each(ops.ADDS | {"AddN"}, _join_summed))
+CONCATENATED = Pass(
+    "joined look-ups", Numerics.EXACT, at_each(JOINS, _join_concatenated), Stage.MERGE + 60
+)
+SUMMED = Pass(
+    "summed look-ups",
+    Numerics.ROUNDING,
+    at_each(ops.ADDS | {"AddN"}, _join_summed),
+    Stage.MERGE + 70,
+)

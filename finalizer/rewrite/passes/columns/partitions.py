@@ -12,7 +12,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, Matcher, either, match, op
 from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
 from finalizer.rewrite.passes.columns.tables import why_not_copied
 
@@ -108,4 +108,5 @@ PASS = Pass(
     "partitioned table",
     Numerics.EXACT,
     at_each({"DynamicStitch", "ParallelDynamicStitch"}, _rewrite),
+    Stage.COLUMNS + 10,
 )

@@ -14,7 +14,7 @@ from finalizer.graph.ir import Node
 from finalizer.rewrite import cleanup
 from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
 from finalizer.rewrite.passes.columns.vocabularies import share_equal_tables
 
@@ -101,4 +101,4 @@ def _run(editor: Editor) -> None:
     merge_repeated_ids(editor)
 
 
-PASS = Pass("shared ids", Numerics.EXACT, _run, repeats=True)
+PASS = Pass("shared ids", Numerics.EXACT, _run, Stage.COLUMNS + 40, repeats=True)

@@ -14,7 +14,7 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.workspace import Workspace
 
 _MOST_STEPS = 32
@@ -118,4 +118,4 @@ def _subsample(workspace: Workspace, build: Builder, x: Tensor, strides: list[in
     return build.op("DepthwiseConv2dNative", [x, ones], "pixels", strides=strides, padding="VALID")
 
 
-PASS = Pass("early stride", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite))
+PASS = Pass("early stride", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite), Stage.FUSE + 40)

@@ -19,7 +19,7 @@ from finalizer.graph.shapes import Shape, all_known
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.rowwise import why_not_row_wise
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.tags import MOVED_GATHER, RequiredBy
 from finalizer.rewrite.workspace import Workspace
 
@@ -156,4 +156,4 @@ def _tabulate(editor: Editor, region: _Region) -> None:
     editor.replace(first, results, detail)
 
 
-PASS = Pass("per-id table", Numerics.ROUNDING, _run)
+PASS = Pass("per-id table", Numerics.ROUNDING, _run, Stage.ALGEBRA + 60)

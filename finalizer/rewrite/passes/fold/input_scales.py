@@ -14,7 +14,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
@@ -103,4 +103,10 @@ def _why_out_of_range(scale: Array) -> str | None:
     return None if is_inside else "a scale before the kernel is zero, or extreme"
 
 
-PASS = Pass("input scale", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite), needs_finite=True)
+PASS = Pass(
+    "input scale",
+    Numerics.ROUNDING,
+    at_each({"Conv2D"}, _rewrite),
+    Stage.LOWER + 60,
+    needs_finite=True,
+)

@@ -18,7 +18,7 @@ from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.tags import MAKES_NAN
 
 _STEPS = ops.ADDS | {"Sub", "BiasAdd", "Mul", "RealDiv"}
@@ -196,4 +196,4 @@ class _Merger:
         return result
 
 
-PASS = Pass("matrix chain", Numerics.ROUNDING, _run, needs_finite=True)
+PASS = Pass("matrix chain", Numerics.ROUNDING, _run, Stage.ALGEBRA + 20, needs_finite=True)

@@ -18,7 +18,7 @@ from finalizer.graph.shapes import Shape
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.output import constants
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
 from finalizer.rewrite.workspace import Workspace
 
@@ -323,4 +323,10 @@ def _scale_and_shift(
     return scale, shift
 
 
-PASS = Pass("scale and shift", Numerics.ROUNDING, _run, needs_finite=True)
+PASS = Pass(
+    "scale and shift",
+    Numerics.ROUNDING,
+    _run,
+    (Stage.ALGEBRA + 70, Stage.LOWER + 50),
+    needs_finite=True,
+)

@@ -20,7 +20,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import either, match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.polynomials import Polynomial
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.tags import FUSED_GELU
 
 _FUSED_DTYPE = tf.float32
@@ -112,4 +112,4 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, result, f"{kind.name} is written so that it fuses with its layer")
 
 
-PASS = Pass("activation", Numerics.ROUNDING, at_each({"Mul", "RealDiv"}, _rewrite))
+PASS = Pass("activation", Numerics.ROUNDING, at_each({"Mul", "RealDiv"}, _rewrite), Stage.FUSE + 20)

@@ -17,7 +17,7 @@ from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.tags import HAD_A_GRADIENT
 from finalizer.rewrite.workspace import Workspace
 
@@ -105,7 +105,11 @@ def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]
     editor.replace(node, editor.build(node).copy(node, inputs), None)
 
 
-MARK = Pass("barrier", Numerics.EXACT, _mark)
-SUMS = Pass("barrier", Numerics.EXACT, at_each(ops.ADDS | {"AddN"}, _before_a_sum))
-RESHAPES = Pass("barrier", Numerics.EXACT, at_each({"Reshape"}, _before_a_reshape))
-SWISH = Pass("barrier", Numerics.EXACT, at_each({"Mul"}, _inside_a_swish))
+MARK = Pass("barrier", Numerics.EXACT, _mark, Stage.CANONICAL + 10)
+SUMS = Pass(
+    "barrier", Numerics.EXACT, at_each(ops.ADDS | {"AddN"}, _before_a_sum), Stage.PROTECT + 10
+)
+RESHAPES = Pass(
+    "barrier", Numerics.EXACT, at_each({"Reshape"}, _before_a_reshape), Stage.PROTECT + 20
+)
+SWISH = Pass("barrier", Numerics.EXACT, at_each({"Mul"}, _inside_a_swish), Stage.PROTECT + 30)

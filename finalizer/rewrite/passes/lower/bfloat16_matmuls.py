@@ -16,7 +16,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.tags import NARROW_PRODUCT
 from finalizer.rewrite.workspace import Workspace
 
@@ -74,4 +74,6 @@ def _copied(editor: Editor, nodes: list[Node], layer: Node, narrow: Tensor) -> T
     return copies[nodes[-1].tensor]
 
 
-PASS = Pass("narrow product", Numerics.LOSSY, at_each(MATMUL_SPELLINGS, _rewrite))
+PASS = Pass(
+    "narrow product", Numerics.LOSSY, at_each(MATMUL_SPELLINGS, _rewrite), Stage.QUANTISE + 20
+)

@@ -13,7 +13,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.static_shapes import Partial
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
 from finalizer.rewrite.workspace import Workspace
 
@@ -62,4 +62,4 @@ def _ends(workspace: Workspace, start: Tensor, axis: int) -> Iterator[Tensor]:
             yield tensor
 
 
-PASS = Pass("barrier", Numerics.EXACT, _run)
+PASS = Pass("barrier", Numerics.EXACT, _run, Stage.PROTECT + 50)

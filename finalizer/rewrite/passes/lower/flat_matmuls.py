@@ -10,7 +10,7 @@ from __future__ import annotations
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.passes.canonical.tensordot import ROLE
 
 _WORTH_RESHAPING_BYTES = 64 << 10
@@ -44,4 +44,6 @@ def flattened(editor: Editor, product: Matmul) -> Tensor:
     return build.op("Reshape", [flat, sizes], "sequences")
 
 
-PASS = Pass("flat product", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite))
+PASS = Pass(
+    "flat product", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite), Stage.LOWER + 20
+)

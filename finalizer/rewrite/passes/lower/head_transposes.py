@@ -13,7 +13,7 @@ import tensorflow as tf
 from finalizer.graph.ir import Node
 from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 
 _SHORTEST_ROW = 16
 
@@ -33,4 +33,4 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, build.op("Bitcast", [moved], "floats", type=tf.float32), None)
 
 
-PASS = Pass("head transpose", Numerics.EXACT, at_each({"Transpose"}, _rewrite))
+PASS = Pass("head transpose", Numerics.EXACT, at_each({"Transpose"}, _rewrite), Stage.FUSE + 80)

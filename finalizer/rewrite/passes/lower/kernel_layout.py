@@ -1,56 +1,44 @@
-"""Stores a kernel the way round that the CPU's matrix product reads fastest.
+"""Stores a kernel the way round that the CPU's matmul reads fastest.
 
     matmul(x, K, transpose_b=True)  =  matmul(x, K')     with K' = transpose(K) stored
 
-TensorFlow repacks a transposed kernel on every request, which can take longer than the product.
+TensorFlow repacks a transposed kernel on every request, which can take longer than the matmul.
 A kernel that must stay transposed goes to the batched op, which oneDNN runs faster that way round.
 """
 
 from __future__ import annotations
 
-from finalizer.graph.ir import Node
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
-from finalizer.rewrite.workspace import Workspace
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
 
 _WORTH_BATCHING_BYTES = 1 << 20
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace = editor.workspace
-    product = Matmul.match(workspace, node)
-    if not product or not product.is_transposed:
-        return
-    is_large = workspace.shapes.bytes(product.kernel) > SMALL_BYTES
-    if is_large and editor.accepts(node, _objection(workspace, product)):
-        build = editor.build(node)
-        result = product.with_operands(build, product.x, build.transpose(product.kernel))
-        detail = f"the kernel is stored as {product.rows}x{product.columns}, not transposed"
-        editor.replace(node, result, detail)
-
-
-def _objection(workspace: Workspace, product: Matmul) -> str | None:
-    for user in workspace.live_users(product.kernel):
+@form_rule(MATMUL_SPELLINGS, Matmul.match)
+def _store_untransposed(at: Attempt, matmul: Matmul) -> Replacement:
+    workspace, kernel = at.workspace, matmul.kernel
+    require(matmul.is_transposed and at.shapes.bytes(kernel) > SMALL_BYTES)
+    for user in workspace.live_users(kernel):
         other = Matmul.match(workspace, user)
-        if not other or not other.is_transposed or other.kernel != product.kernel:
-            return f"{user.label} shares the kernel, which would be stored twice"
-    dtype = workspace.graph.dtype(product.kernel)
-    return workspace.why_kept_as_is(product.kernel) or why_not_regrouped(dtype)
+        is_alike = other and other.is_transposed and other.kernel == kernel
+        require(is_alike, f"{user.label} shares the kernel, which would be stored twice")
+    decline_if(workspace.why_kept_as_is(kernel), why_not_regrouped(at.graph.dtype(kernel)))
+    result = matmul.with_operands(at.build, matmul.x, at.build.transpose(kernel))
+    detail = f"the kernel is stored as {matmul.rows}x{matmul.columns}, not transposed"
+    return Replacement(result, detail)
 
 
-def _batch(editor: Editor, node: Node) -> None:
-    product = Matmul.match(editor.workspace, node)
-    if not product or not product.is_transposed:
-        return
-    is_large = editor.workspace.shapes.bytes(product.kernel) >= _WORTH_BATCHING_BYTES
-    if is_large and editor.accepts(node, why_not_regrouped(editor.graph.dtype(product.kernel))):
-        build = editor.build(node)
-        rows = build.op("ExpandDims", [product.x, build.integers(0)], "rows")
-        batched = build.op("BatchMatMulV2", [rows, product.kernel], "batched", adj_y=True)
-        editor.replace(node, build.op("Squeeze", [batched], "rows", squeeze_dims=[0]), None)
+@form_rule({"MatMul"}, Matmul.match)
+def _as_batched(at: Attempt, matmul: Matmul) -> Replacement:
+    require(matmul.is_transposed and at.shapes.bytes(matmul.kernel) >= _WORTH_BATCHING_BYTES)
+    decline_if(why_not_regrouped(at.graph.dtype(matmul.kernel)))
+    rows = at.build.op("ExpandDims", [matmul.x, 0], "rows")
+    batched = at.build.op("BatchMatMulV2", [rows, matmul.kernel], "batched", adj_y=True)
+    return Replacement(at.build.squeeze(batched, [0], "rows"))
 
 
-PASS = Pass("layout", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite))
-BATCHED = Pass("layout", Numerics.ROUNDING, at_each({"MatMul"}, _batch))
+PASS = Pass("layout", Numerics.ROUNDING, _store_untransposed, Stage.LOWER + 30)
+BATCHED = Pass("layout", Numerics.ROUNDING, _as_batched, Stage.FUSE + 70)

@@ -17,7 +17,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layer_norm import LayerNorm
 from finalizer.rewrite.forms.layers import bias_after
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
 
@@ -85,5 +85,9 @@ def _absorbing(
 
 
 PASS = Pass(
-    "layer norm", Numerics.ROUNDING, at_each(ops.ADDS | {"BiasAdd"}, _rewrite), needs_finite=True
+    "layer norm",
+    Numerics.ROUNDING,
+    at_each(ops.ADDS | {"BiasAdd"}, _rewrite),
+    Stage.LOWER + 10,
+    needs_finite=True,
 )

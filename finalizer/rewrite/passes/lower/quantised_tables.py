@@ -20,7 +20,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.sensitivity import why_not_finite
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
@@ -121,4 +121,4 @@ def _replacement(editor: Editor, node: Node, read: Reader) -> Tensor:
     return build.copy(node, [rows, places, *node.inputs[2:]], Tidx=tf.int32)
 
 
-PASS = Pass("narrow table", Numerics.LOSSY, _run)
+PASS = Pass("narrow table", Numerics.LOSSY, _run, Stage.QUANTISE + 10)

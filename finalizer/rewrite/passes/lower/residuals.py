@@ -9,25 +9,21 @@ a request. AddN never broadcasts.
 from __future__ import annotations
 
 from finalizer.graph import ops
-from finalizer.graph.ir import Node
-from finalizer.graph.patterns import match, op
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 _LAYER = op("BiasAdd", op("Conv2D", ..., sole_use=True), ..., name="layer", sole_use=True)
-_RESIDUAL = op(ops.ADDS, _LAYER, "shortcut")
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace = editor.workspace
-    found = match(editor.graph, _RESIDUAL, node.tensor)
-    if not found or workspace.is_fixed(found["shortcut"]):
-        return
-    dims = workspace.shapes.dims(found["layer"])
-    is_same = dims is not None and dims == workspace.shapes.dims(found["shortcut"])
-    if is_same and editor.accepts(node):
-        result = editor.build(node).op("AddN", [found["layer"], found["shortcut"]], "residual")
-        editor.replace(node, result, "the sum is written so that it fuses with its convolution")
+@rule(op(ops.ADDS, _LAYER, "shortcut"))
+def _as_add_n(at: Attempt, found: Match) -> Replacement:
+    layer, shortcut = found["layer"], found["shortcut"]
+    require(not at.workspace.is_fixed(shortcut))
+    require(require(at.shapes.dims(layer)) == at.shapes.dims(shortcut))
+    result = at.build.op("AddN", [layer, shortcut], "residual")
+    return Replacement(result, "the sum is written so that it fuses with its convolution")
 
 
-PASS = Pass("residual", Numerics.ROUNDING, at_each(ops.ADDS, _rewrite))
+PASS = Pass("residual", Numerics.ROUNDING, _as_add_n, Stage.FUSE + 50)

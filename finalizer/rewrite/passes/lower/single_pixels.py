@@ -10,7 +10,7 @@ from __future__ import annotations
 from finalizer.graph.ir import Node
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
 from finalizer.rewrite.passes.lower.flat_matmuls import flattened
 
 _LARGEST_KERNEL_BYTES = 512 << 10  # Beyond it, a convolution gains more by packing it only once.
@@ -34,4 +34,4 @@ def _rewrite(editor: Editor, node: Node) -> None:
         editor.replace(node, flattened(editor, product), "it runs as a matrix product")
 
 
-PASS = Pass("single pixel", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite))
+PASS = Pass("single pixel", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite), Stage.LOWER + 40)

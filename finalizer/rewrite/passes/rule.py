@@ -1,0 +1,168 @@
+"""The form of a rule: a pattern, conditions and a replacement.
+
+    @rule(op("Neg", op("Neg", "x")))
+    def _cancel(at: Attempt, found: Match) -> Replacement:
+        require(at.graph.dtype(found["x"]).is_floating, "it is not a float")
+        return Replacement(found["x"], "two negations cancel")
+
+    PASS = Pass("double negation", Numerics.EXACT, _cancel, Stage.CANONICAL + 60)
+
+The function only adds nodes. The driver tests what all rules share: that the matched ops may be
+replaced, that the rewrite is not vetoed, and that its rounding reaches no step function. If any
+condition fails, it reports the reason and removes the new nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import Match, Op, match
+from finalizer.graph.shapes import Shapes
+from finalizer.rewrite.passes.base import Editor, Results
+from finalizer.rewrite.workspace import Workspace
+from finalizer.runtime.session import Array
+
+Found = TypeVar("Found")
+Run = Callable[[Editor], None]
+
+
+class Decline(Exception):
+    """A condition failed. The message is the reason for the report, if there is one."""
+
+
+def require(value: Found | None, reason: str = "") -> Found:
+    """`value`, if it is true. With no reason it is part of the pattern, and fails silently."""
+    if not value:
+        raise Decline(reason)
+    return value
+
+
+def decline_if(*reasons: str | None) -> None:
+    """For the `why_not...` functions: declines with the first reason that one of them gave."""
+    if reason := next(filter(None, reasons), None):
+        raise Decline(reason)
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """`results` take the place of the matched node, or of the tensors that they map from.
+
+    `detail` is the line in the report, if any. `bypassed` are the nodes whose work the results
+    repeat, where those may live on. With `if_faster`, the cost model must find it worth it, and
+    save `least_share` of some request's time. `then` gets what the users read once it is in place.
+    """
+
+    results: Results
+    detail: str | None = None
+    bypassed: Collection[Node] = ()
+    if_faster: bool = False
+    least_share: float = 0
+    then: Callable[[dict[Tensor, Tensor]], object] | None = None
+
+
+class Attempt:
+    """One rule at one node. `build` names new nodes after that node."""
+
+    def __init__(self, editor: Editor, node: Node) -> None:
+        self.editor, self.node, self.build = editor, node, editor.build(node)
+        self.workspace, self.graph = editor.workspace, editor.graph
+        self._on_success: list[Callable[[], None]] = []
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.workspace.shapes
+
+    def match(self, pattern: Op, tensor: Tensor, reason: str = "") -> Match:
+        """Requires a further pattern, at a tensor that the first one found."""
+        return require(match(self.graph, pattern, tensor, self.workspace.is_fixed), reason)
+
+    def require_of_weight(self, weight: Tensor, objection: Callable[[Array], str | None]) -> None:
+        """A condition on a value. It is tested when the weights are computed."""
+        self._on_success.append(lambda: self.editor.require(self.node, weight, objection))
+
+    def require_no_exact_cancellation(self, kernel: Tensor, outputs: Iterable[int]) -> None:
+        """For a rule that regroups the sums of a kernel whose `outputs` axes are not summed."""
+        test = self.editor.require_no_exact_cancellation
+        self._on_success.append(functools.partial(test, self.node, kernel, tuple(outputs)))
+
+    def run(self, rewrite: Callable[[], Replacement], *, silent: bool, always: bool) -> None:
+        editor, node, nodes = self.editor, self.node, self.graph.nodes
+        count = len(nodes)
+        try:
+            new = rewrite()
+            change = editor.change(node, new.results)
+            if new.if_faster:
+                decline_if(editor.why_not_faster(node, change, new.least_share))
+            decline_if(None if always else editor.objection(node))
+        except Decline as decline:
+            if str(decline) and not silent:
+                editor.decline(node, str(decline))
+            editor.discard(set(itertools.islice(reversed(nodes), len(nodes) - count)))
+            return
+        results = editor.commit(node, change, new.detail, new.bypassed)
+        for action in self._on_success:
+            action()
+        if new.then:
+            new.then(results)
+
+
+Rewrite = Callable[[Attempt, Found], Replacement]
+
+
+def region_rule(
+    find: Callable[[Editor], Iterable[tuple[Node, Found]]],
+    *,
+    silent: bool = False,
+    always: bool = False,
+) -> Callable[[Rewrite[Found]], Run]:
+    """The pattern is a search of the whole graph. It gives each find with the node that names it.
+
+    A `silent` rule reports no reasons. A safeguard is applied `always`, despite vetoes.
+    """
+
+    def decorate(rewrite: Rewrite[Found]) -> Run:
+        def run(editor: Editor) -> None:
+            for node, found in find(editor):
+                at = Attempt(editor, node)
+                at.run(functools.partial(rewrite, at, found), silent=silent, always=always)
+
+        return run
+
+    return decorate
+
+
+def form_rule(
+    kinds: Collection[str],
+    recognise: Callable[[Workspace, Node], Found | None],
+    *,
+    silent: bool = False,
+    always: bool = False,
+) -> Callable[[Rewrite[Found]], Run]:
+    """The pattern is a recogniser, such as `Matmul.match`, tried at each live node of these ops."""
+
+    def find(editor: Editor) -> Iterable[tuple[Node, Found]]:
+        for node in editor.workspace.live_nodes(kinds):
+            if found := recognise(editor.workspace, node):
+                yield node, found
+
+    return region_rule(find, silent=silent, always=always)
+
+
+def rule(
+    pattern: Op, *, silent: bool = False, always: bool = False
+) -> Callable[[Rewrite[Match]], Run]:
+    """The pattern is a tree of ops. Each must be replaceable, or depend on weights alone."""
+
+    def recognise(workspace: Workspace, node: Node) -> Match | None:
+        found = match(workspace.graph, pattern, node.tensor, workspace.is_fixed)
+        live = (
+            (each for each in found.nodes if not workspace.is_fixed(each.tensor)) if found else ()
+        )
+        return found if all(map(workspace.is_replaceable, live)) else None
+
+    return form_rule(pattern.kinds, recognise, silent=silent, always=always)
