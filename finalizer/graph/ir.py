@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
+from finalizer.base.walk import walk
 from finalizer.graph import attributes
 from finalizer.graph.node import Node, Origin, Tensor
-from finalizer.runtime.meta_graph import called_functions
+from finalizer.runtime.meta_graph import callees, functions_of, nodes_of
 from finalizer.runtime.session import Array
 
 __all__ = ["Graph", "Node", "Origin", "Tensor"]
@@ -33,7 +34,15 @@ class Graph:
         self._users: dict[str, dict[Node, int]] = defaultdict(dict)  # With the number of edges.
         self._suffixes: dict[str, int] = {}
         self._dtypes: dict[str, tuple[Any, list[tf.DType]]] = {}  # With the proto that gave them.
+        self._callees: dict[str, tuple[Any, list[str]]] = {}  # With the FunctionDef that has them.
         self._order: list[Node] | None = None
+
+    @classmethod
+    def parse(cls, graph_def: Any) -> Graph:
+        graph = cls(functions_of(graph_def))
+        for proto in graph_def.node:
+            graph.put(Node.from_proto(proto))
+        return graph
 
     def __getitem__(self, key: str | Tensor) -> Node:
         return self.nodes[key if isinstance(key, str) else key.node]
@@ -41,7 +50,7 @@ class Graph:
     def clone(self) -> Graph:
         other = Graph(dict(self.functions))
         other.anchors, other.fed = set(self.anchors), set(self.fed)
-        other._suffixes = dict(self._suffixes)
+        other._suffixes, other._callees = dict(self._suffixes), self._callees
         for node in self.nodes.values():
             other.put(replace(node))
         return other
@@ -79,35 +88,29 @@ class Graph:
 
     def ancestors(self, roots: Iterable[str], stop: Collection[str] = ()) -> set[str]:
         """`roots` and all that they need, not looking behind the nodes in `stop`."""
-        found, pending = set(), list(roots)
-        while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                if name not in stop:
-                    pending += self.nodes[name].sources()
-        return found
+        return set(walk(roots, lambda name: () if name in stop else self.nodes[name].sources()))
 
     def descendants(self, roots: Iterable[str], within: Collection[str] | None = None) -> set[str]:
         """`roots` and all that needs them, not looking beyond the nodes `within`."""
-        found, pending = set(), list(roots)
-        while pending:
-            if (name := pending.pop()) not in found and (within is None or name in within):
-                found.add(name)
-                pending += (user.name for user in self._users.get(name, ()))
-        return found
+
+        def allowed(names: Iterable[str]) -> Iterable[str]:
+            return names if within is None else [name for name in names if name in within]
+
+        users = self._users
+        return set(walk(allowed(roots), lambda n: allowed([u.name for u in users.get(n, ())])))
 
     def freed_by(self, roots: Iterable[Node], keep: Collection[str] = ()) -> list[Node]:
         """`roots`, and the nodes whose values only they need. What they only wait for stays."""
-        freed = list(dict.fromkeys(roots))
-        found, lost = {node.name for node in freed}, Counter[str]()
-        for node in freed:  # Grows while it is read.
+        lost = Counter[str]()
+
+        def unused_without(node: Node) -> Iterator[Node]:
             for name in dict.fromkeys(tensor.node for tensor in node.inputs):
                 lost[name] += 1
                 is_needed = name in self.anchors or name in keep
-                if lost[name] == len(self._users[name]) and not is_needed and name not in found:
-                    found.add(name)
-                    freed.append(self.nodes[name])
-        return freed
+                if lost[name] == len(self._users[name]) and not is_needed:
+                    yield self.nodes[name]
+
+        return list(walk(roots, unused_without))
 
     def order(self) -> list[Node]:
         """Every node after its sources, leaving aside the back edges of TF1 loops."""
@@ -115,12 +118,14 @@ class Graph:
             return self._order
         back_edges = {n.name for n in self.nodes.values() if n.op.endswith("NextIteration")}
         waiting = {node: len(set(node.sources()) - back_edges) for node in self.nodes.values()}
-        ordered = [node for node, count in waiting.items() if not count]
-        for node in ordered:  # Grows while it is read.
+
+        def ready_after(node: Node) -> Iterator[Node]:
             for user in () if node.name in back_edges else self._users.get(node.name, ()):
                 waiting[user] -= 1
                 if not waiting[user]:
-                    ordered.append(user)
+                    yield user
+
+        ordered = list(walk([node for node, count in waiting.items() if not count], ready_after))
         if len(ordered) < len(self.nodes):
             raise InputError("The graph has a cycle, so it cannot run. Export the model again.")
         self._order = ordered
@@ -128,14 +133,19 @@ class Graph:
 
     def functions_used(self, nodes: Iterable[Node]) -> list[Any]:
         """The FunctionDefs that `nodes` call, at any depth."""
-        found: dict[str, Any] = {}
-        protos = [node.proto for node in nodes] if self.functions else []
-        for proto in protos:  # Grows while it is read.
-            for name in (proto.op, *called_functions(proto)):
-                if name in self.functions and name not in found:
-                    found[name] = self.functions[name]
-                    protos += found[name].node_def
-        return list(found.values())
+        called = callees((node.proto for node in nodes), self.functions) if self.functions else ()
+        return [self.functions[name] for name in walk(called, self._called_by)]
+
+    def nodes_inside(self, *nodes: Node) -> list[Node]:
+        """The nodes of the functions that `nodes` call, at any depth, without their edges."""
+        return [each for function in self.functions_used(nodes) for each in Node.all_in(function)]
+
+    def _called_by(self, name: str) -> list[str]:
+        function, called = self._callees.get(name, (None, []))
+        if function is not self.functions[name]:
+            called = callees(nodes_of(self.functions[name]), self.functions)
+            self._callees[name] = (self.functions[name], called)
+        return called
 
     def to_graph_def(self, versions: Any, names: Collection[str] | None = None) -> Any:
         nodes = [node for node in self.nodes.values() if names is None or node.name in names]

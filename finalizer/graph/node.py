@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from finalizer.graph import attributes
+from finalizer.runtime.meta_graph import nodes_of
 
 Tag = TypeVar("Tag")
 
@@ -51,6 +52,14 @@ class Node:
         inputs = tuple(Tensor.parse(text) for text in proto.input if text[0] != "^")
         controls = tuple(text[1:] for text in proto.input if text[0] == "^")
         return cls(proto.name, proto.op, inputs, controls, proto, ("", proto.name))
+
+    @classmethod
+    def all_in(cls, function: Any) -> list[Node]:
+        """The nodes of a FunctionDef, without their edges. `Body.parse` connects them."""
+        name = function.signature.name
+        return [
+            cls(each.name, each.op, (), (), each, (name, each.name)) for each in nodes_of(function)
+        ]
 
     @property
     def tensor(self) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.runtime.protos import meta_graph_pb2
 
 VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
@@ -130,11 +131,21 @@ def node_name(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
 
 
+def functions_of(graph_def: Any) -> dict[str, Any]:
+    """The FunctionDefs of a graph's library, by name."""
+    return {function.signature.name: function for function in graph_def.library.function}
+
+
+def nodes_of(function: Any) -> Any:
+    """A FunctionDef's own list of NodeDefs. `graph.functions.Body` also gives their edges."""
+    return function.node_def
+
+
 def all_nodes(graph_def: Any) -> Iterator[Any]:
     """The nodes of a graph and of every function in its library."""
     yield from graph_def.node
     for function in graph_def.library.function:
-        yield from function.node_def
+        yield from nodes_of(function)
 
 
 def called_functions(node: Any) -> list[str]:
@@ -149,6 +160,18 @@ def called_functions(node: Any) -> list[str]:
     return names
 
 
+def callees(nodes: Iterable[Any], functions: Container[str]) -> list[str]:
+    """The functions that these NodeDefs run directly: as their op, or through an attribute."""
+    names = (name for node in nodes for name in (node.op, *called_functions(node)))
+    return [name for name in names if name in functions]
+
+
+def nodes_called(nodes: Iterable[Any], functions: Mapping[str, Any]) -> list[Any]:
+    """The NodeDefs of the functions that `nodes` run, at any depth."""
+    names = walk(callees(nodes, functions), lambda n: callees(nodes_of(functions[n]), functions))
+    return [node for name in names for node in nodes_of(functions[name])]
+
+
 def reachable_nodes(graph_def: Any, signature: Signature) -> list[Any]:
     """Every node that a request may run, those in called functions included."""
     fetched, fed = (
@@ -160,21 +183,14 @@ def reachable_nodes(graph_def: Any, signature: Signature) -> list[Any]:
 def nodes_behind(graph_def: Any, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Any]:
     """Every node that may run to give `fetched`, those in called functions included."""
     nodes = {node.name: node for node in graph_def.node}
-    functions = {function.signature.name: function for function in graph_def.library.function}
-    pending, fed = list(fetched), set(fed)
-    found: dict[str, Any] = {}
-    while pending:
-        tensor = pending.pop()
-        name = node_name(tensor)
-        if tensor not in fed and f"{tensor}:0" not in fed and name in nodes and name not in found:
-            found[name] = nodes[name]
-            pending += nodes[name].input
-    reached = list(found.values())
-    for node in reached:  # Grows while it is read.
-        for name in (node.op, *called_functions(node)):
-            if name in functions:
-                reached += functions.pop(name).node_def
-    return reached
+    fed = set(fed)
+
+    def producers(tensors: Iterable[str]) -> Iterator[str]:
+        names = (node_name(each) for each in tensors if fed.isdisjoint((each, f"{each}:0")))
+        return (name for name in names if name in nodes)
+
+    found = [nodes[name] for name in walk(producers(fetched), lambda n: producers(nodes[n].input))]
+    return found + nodes_called(found, functions_of(graph_def))
 
 
 def needed_ops(meta_graph: Any) -> set[str]:
@@ -183,8 +199,7 @@ def needed_ops(meta_graph: Any) -> set[str]:
     ports = [port for each in signatures_of(meta_graph).values() for port in each.outputs.values()]
     loading = [init_op_of(meta_graph) or "", meta_graph.saver_def.restore_op_name]
     run = nodes_behind(graph_def, [*loading, *(port.tensor for port in ports)])
-    functions = {function.signature.name for function in graph_def.library.function}
-    return {node.op for node in (*graph_def.node, *run)} - functions
+    return {node.op for node in (*graph_def.node, *run)} - functions_of(graph_def).keys()
 
 
 def is_pinned_elsewhere(node: Any) -> bool:
