@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,6 +64,12 @@ def product(dims: Iterable[Dim]) -> Dim:
         factor *= dim if isinstance(dim, int) else dim.factor
         powers.update({} if isinstance(dim, int) else dict(dim.powers))
     return Symbolic(factor, frozenset(powers.items())) if powers and factor else factor
+
+
+def product_if_known(sizes: Sequence[Dim | None]) -> Dim | None:
+    factors = [size for size in sizes if size is not None]
+    is_size = all(not isinstance(size, int) or size >= 0 for size in factors)
+    return product(factors) if is_size and len(factors) == len(sizes) else None
 
 
 def quotient(whole: Dim, part: Dim) -> Dim | None:

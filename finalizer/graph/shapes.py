@@ -1,7 +1,7 @@
 """Shapes that are kept while the graph is edited.
 
 A tensor's name always means the same value, so its shape is inferred once. TensorFlow's inference
-gives the known sizes, and `shape_rules` says which of the unknown ones are equal.
+gives the known sizes, and the op records say which of the unknown ones are equal.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from finalizer.graph import shape_rules, shape_values
+from finalizer.graph import ops, shape_values
 from finalizer.graph.dimensions import Axis, Dim, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import Partial, StaticShapes
@@ -97,7 +97,7 @@ class Shapes:
         for index, static in enumerate(self._static.of(node)):
             tensor = Tensor(node.name, index)
             is_open = (static is None or None in static) and not is_opaque
-            derived = shape_rules.dims_of(self, node, index) if is_open else None
+            derived = ops.dims_of(self, node, index) if is_open else None
             if static is None:
                 if derived is None:
                     continue

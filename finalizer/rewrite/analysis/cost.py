@@ -12,13 +12,12 @@ from dataclasses import dataclass
 
 from finalizer.graph import dimensions, ops
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.graph.shape_values import slice_indices
+from finalizer.graph.ops.known import is_constant, slice_indices
 from finalizer.graph.shapes import Shape, Shapes, item_bytes
 from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by, summaries_in
 from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.runtime import effects
 
-_TOUCH_NO_VALUES = ops.VIEWS | ops.SHAPE_READERS | {"EnsureShape"}
 _FLOPS_PER_SECOND = 6e10
 _BYTES_PER_SECOND = 2e10
 _SECONDS_PER_OP = 2e-6
@@ -30,12 +29,6 @@ _SHARE_PER_DOUBLING, _LARGEST_SHARE = 0.1, 0.5
 _NEGLIGIBLE_BYTES = 1 << 20
 # Without real requests: the batch sizes to price, and any other unknown size.
 _BATCHES, _LENGTH = (1, 256), 32
-
-_FLOPS_PER_TOP_K_ELEMENT = 100  # Selection branches, and uses no vector instructions.
-_FACTORISATIONS = frozenset(
-    {"Cholesky", "MatrixInverse", "MatrixDeterminant", "LogMatrixDeterminant"}
-    | {"Qr", "Svd", "SelfAdjointEigV2", "Lu"}
-)
 
 
 @dataclass(frozen=True)
@@ -90,8 +83,7 @@ class Request:
         for index in slice_indices(self.shapes, node, len(shape)) or ():
             size = 1 if index is None else next(sizes)
             if isinstance(index, slice):
-                is_known = index.step and "?" not in (index.start, index.stop, index.step)
-                lengths.append(len(range(size)[index]) if is_known else None)
+                lengths.append(len(range(size)[index]) if is_constant(index) else None)
             elif index is None:
                 lengths.append(1)
         return lengths[unknown.axis] if unknown.axis < len(lengths) else None
@@ -137,48 +129,10 @@ def _work_of(node: Node, request: Request) -> Work:
     if modules := summaries_in(request.shapes.graph, node):
         rows = (Work(*(request.batch * count for count in each.per_row)) for each in modules)
         return sum((*rows, *(Work(*each.once) for each in modules)), Work(ops=1))
-    if node.op in _TOUCH_NO_VALUES or not request.shapes.graph.dtypes(node):
+    if not request.shapes.graph.dtypes(node):
         return Work(ops=1)
-    if "Gather" in node.op or node.op in ("Slice", "StridedSlice"):
-        return Work(1, 0, request.bytes(node.tensor))
-    if node.op.startswith("SparseSegment"):  # It reads only the rows that its ids pick.
-        picked = request.elements(node.inputs[1]) * math.prod(request.shape(node.tensor)[1:])
-        return Work(1, picked, picked * item_bytes(request.shapes.graph.dtype(node.tensor)))
-    read = sum(map(request.bytes, node.inputs))
-    if node.op in ops.REPEATERS:
-        read += request.bytes(node.tensor)  # Writing is all that they do.
-    return Work(1, _flops(node, request), read)
-
-
-def _flops(node: Node, request: Request) -> int:
-    def dimension(tensor: Tensor, axis: int) -> int:
-        shape = request.shape(tensor)
-        return (shape[axis] if len(shape) >= -axis else None) or 1
-
-    produced = request.elements(node.tensor)
-    if node.op in ops.MATMULS:
-        is_transposed = node.attr("transpose_b") or node.attr("adj_y")
-        return 2 * produced * dimension(node.inputs[1], -1 if is_transposed else -2)
-    if node.op in ("Conv2D", "Conv3D"):
-        return 2 * produced * request.elements(node.inputs[1]) // dimension(node.inputs[1], -1)
-    if node.op == "DepthwiseConv2dNative":
-        return 2 * produced * math.prod(request.shape(node.inputs[1])[:2])
-    if node.op == "Einsum":
-        sizes: dict[str, int] = {}
-        batch = 1
-        for term, tensor in zip(ops.einsum_terms(node)[0], node.inputs, strict=True):
-            labels = term.rpartition(".")[2][::-1]
-            sizes |= {label: dimension(tensor, -1 - i) for i, label in enumerate(labels)}
-            batch = max(batch, math.prod(request.shape(tensor)[::-1][len(labels) :]))
-        return 2 * batch * math.prod(sizes.values())
-    if node.op == "SparseTensorDenseMatMul":
-        return 2 * request.elements(node.inputs[1]) * dimension(node.tensor, -1)
-    if node.op == "TopKV2":
-        return _FLOPS_PER_TOP_K_ELEMENT * request.elements(node.inputs[0])
-    if node.op in _FACTORISATIONS or node.op.endswith("Solve"):
-        largest = max(request.elements(tensor) for tensor in (node.inputs[-1], node.tensor))
-        return largest * dimension(node.inputs[0], -1)
-    return max([produced, *map(request.elements, node.inputs)])
+    record = ops.of(node.op)
+    return Work(1, record.flops(request, node), record.bytes_read(request, node))
 
 
 def product_work(rows: int, columns: int, item_bytes: int) -> Work:

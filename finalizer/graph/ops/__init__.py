@@ -1,4 +1,8 @@
-"""What the passes may assume about an op."""
+"""What finalizer may assume about an op.
+
+Each op that it understands has a record (`records.Op`), in the file of its family. Any other is
+opaque. Whether an op has state follows from its definition in TensorFlow, record or not.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,11 @@ from typing import Any
 import tensorflow as tf
 
 from finalizer.graph.ir import Graph, Node
+from finalizer.graph.ops import creation, elementwise, indexing, layout, linear, reductions, state  # noqa: F401
+from finalizer.graph.ops.linear import einsum_terms as einsum_terms
+from finalizer.graph.ops.records import Kind, named
+from finalizer.graph.ops.records import dims_of as dims_of
+from finalizer.graph.ops.records import of as of
 from finalizer.runtime import effects
 from finalizer.runtime.meta_graph import CALL_OPS, called_functions
 from finalizer.runtime.private import op_definition
@@ -16,8 +25,6 @@ from finalizer.runtime.protos import types_pb2
 
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
 READS = effects.VARIABLE_READS | effects.TABLE_READS
-COPIES = frozenset({"Identity", "StopGradient", "PreventGradient"})
-VIEWS = COPIES | {"IdentityN", "Reshape", "ExpandDims", "Squeeze"}
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 GATES = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
@@ -30,25 +37,15 @@ MODULE = "XlaCallModule"
 PURE_MODULE = "pure module"  # The role of such a node, where its module is known only to compute.
 
 ADDS = frozenset({"Add", "AddV2"})
-MATMULS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})
-CONVOLUTIONS = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
-BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
-REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "Prod", "EuclideanNorm", "All", "Any"})
-REPEATERS = frozenset(
-    {"Fill", "Tile", "BroadcastTo", "ZerosLike", "OnesLike", "OneHot", "Range"}
-    | {"MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", "Diag"}
-)
-SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape"})
-# Each output element follows from the elements at its place in the inputs, after broadcasting.
-ELEMENTWISE = frozenset(
-    {"Abs", "Cast", "Ceil", "Cos", "Elu", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Identity"}
-    | {"LeakyRelu", "Log", "Log1p", "Neg", "Reciprocal", "Relu", "Relu6", "Rsqrt", "Selu"}
-    | {"Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Square", "Tanh", "Round"}
-    | {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "Maximum", "Minimum", "Pow"}
-    | {"SquaredDifference", "SelectV2", "Greater", "GreaterEqual", "Less", "LessEqual"}
-    | {"LogicalAnd", "LogicalOr", "LogicalNot", "IsNan", "IsFinite", "FloorDiv", "FloorMod"}
-)
-COMMUTATIVE = ADDS | {"Mul", "Maximum", "Minimum", "SquaredDifference", "Equal", "NotEqual"}
+COPIES, VIEWS = named(Kind.COPY), named(Kind.VIEW)
+ELEMENTWISE, COMMUTATIVE = named(Kind.ELEMENTWISE), named(Kind.COMMUTATIVE)
+SELECTS, HASHES = named(Kind.SELECT), named(Kind.HASH)
+MATMULS, CONVOLUTIONS = named(Kind.MATMUL), named(Kind.CONVOLUTION)
+BATCH_NORMS, REDUCTIONS = named(Kind.BATCH_NORM), named(Kind.REDUCTION)
+REPEATERS, SHAPE_READERS = named(Kind.REPEATER), named(Kind.SHAPE_READER)
+FINDS = named(Kind.TABLE_LOOKUP)
+# Their second input holds ids along one axis of their first.
+ROW_GATHERS = named(Kind.GATHER | Kind.SEGMENT_GATHER)
 
 _IMPURE_THOUGH_STATELESS = (
     effects.PYTHON_OPS
@@ -131,12 +128,6 @@ def gathers_rows(graph: Graph, node: Node) -> bool:
     if node.op not in ("GatherV2", "Gather") or node.attr("batch_dims"):
         return False
     return all(graph.constant_value(axis) == 0 for axis in node.inputs[2:])
-
-
-def einsum_terms(node: Node) -> tuple[list[str], str]:
-    """The labels of each operand, and those of the result."""
-    operands, _, result = node.attr("equation").partition("->")
-    return operands.split(","), result
 
 
 def behind_copies(graph: Graph, node: Node) -> Node:
