@@ -12,9 +12,10 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check, Checker
 from finalizer.inputs.read import read_inputs
-from finalizer.release.candidates.bisection import Bisection
-from finalizer.release.candidates.precision import Narrower, PrecisionReport, thresholds_for
-from finalizer.release.candidates.tune import Tuner, TuneReport, require_requests_to_tune
+from finalizer.release.candidates.bisection import first_passing
+from finalizer.release.candidates.precision import PrecisionReport, Quantiser
+from finalizer.release.candidates.trials import Trials
+from finalizer.release.candidates.tune import TuneReport, tuned
 from finalizer.release.refresh.source import Replaced
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
@@ -58,17 +59,14 @@ def build_and_check(
     rewriter = Rewriter(source, priced_for(options, source, checks and checks.inputs))
     if checks is None:
         changes = rewriter.run(Decisions(), folder).changes
-        return report_of(
-            source, changes, folder, None, ["Not checked: the check was turned off."]
-        ), None
+        note = "Not checked: the check was turned off."
+        return report_of(source, changes, folder, None, [note]), None
     tags = list(source.meta_graph.meta_info_def.tags)
     reference = reference or source.folder
-    narrower = (
-        Narrower(rewriter, reference, checks, tags, folder, label) if options.is_lossy else None
-    )
-    checker = Checker(reference, checks, tags)
-    search = Bisection(rewriter, checker, folder, label)
-    trial, notes, tuning, precision = search.run(Decisions()), search.notes, None, None
+    trials = Trials(rewriter, Checker(reference, checks, tags), tags, folder, label)
+    quantiser = Quantiser(trials, reference, checks) if options.is_lossy else None
+    notes: list[str] = []
+    trial, tuning, precision = first_passing(trials, Decisions(), notes), None, None
     if trial.error:
         if isinstance(checked := trial.error.report, VerifyReport):
             trial.error.report = report_of(source, trial.rewritten.changes, None, checked, notes)
@@ -77,19 +75,13 @@ def build_and_check(
         notes.append(f"The check could not run {unchecked}, so only exact rules rewrote that.")
     if options.tune:
         requests = read_inputs(checks.inputs, signatures_of(source.meta_graph))
-        trial, tuning = Tuner(rewriter, checker, tags, folder, label).run(trial, requests)
-    if narrower:
-        trial, precision = narrower.run(trial)
-        notes += narrower.notes
+        trial, tuning = tuned(trials, trial, requests)
+    if quantiser:
+        trial, precision = quantiser.run(trial)
+        notes += quantiser.notes
     assert trial.check is not None
     report = report_of(source, trial.rewritten.changes, folder, trial.check.report, notes)
     return dataclasses.replace(report, tuning=tuning, precision=precision), trial.check
-
-
-def refuse_conflicts(options: RewriteOptions, checks: CheckOptions | None) -> None:
-    """For the options that cannot do without the check, or without real requests."""
-    thresholds_for(options, checks)
-    require_requests_to_tune(options, checks)
 
 
 def priced_for(options: RewriteOptions, source: SavedModel, inputs: Any) -> RewriteOptions:

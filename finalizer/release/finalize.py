@@ -17,10 +17,10 @@ from finalizer.release.build import (
     FinalizeReport,
     build_and_check,
     priced_for,
-    refuse_conflicts,
     relabelled,
     report_of,
 )
+from finalizer.release.options.conflicts import refuse_conflicts
 from finalizer.release.refresh.source import Refresh, refreshed
 from finalizer.rewrite.options import TUNE_SECONDS, RewriteOptions
 from finalizer.rewrite.pipeline import rewrite

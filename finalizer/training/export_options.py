@@ -14,7 +14,7 @@ from finalizer.base.progress import log
 from finalizer.check.options import CheckOptions
 from finalizer.check.thresholds import OPTION_OF, Thresholds, require_check_for
 from finalizer.inputs.python_values import python_requests
-from finalizer.release.build import refuse_conflicts
+from finalizer.release.options.conflicts import refuse_conflicts
 from finalizer.release.warmup import check_warmup
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.serving.servers import choose_servers

@@ -10,7 +10,7 @@ import tensorflow as tf
 import finalizer
 from finalizer import InputError
 from finalizer.base.timing import Ratio
-from finalizer.release.candidates import precision
+from finalizer.release.candidates import trials
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
@@ -180,7 +180,7 @@ def test_thresholds_that_full_precision_misses_fail_the_check():
 
 
 def test_tables_and_products_share_one_threshold(monkeypatch):
-    monkeypatch.setattr(precision, "speedup_of", lambda *_: Ratio(1.5, 1.4, 1.6))
+    monkeypatch.setattr(trials, "speedup_of", lambda *_: Ratio(1.5, 1.4, 1.6))
     variables = {"table": weights(ROWS, 256), "a": weights(256, 256), "b": weights(256, 256)}
     variables["b"] += 100  # Its differences are lost in bfloat16, and the output is those.
 
@@ -228,7 +228,7 @@ class Network(tf.Module):
 
 @pytest.mark.parametrize("speedup", [Ratio(1.5, 1.4, 1.6), Ratio(1.05, 0.9, 1.2)])
 def test_an_exporter_keeps_bfloat16_only_if_it_is_faster(speedup, monkeypatch):
-    monkeypatch.setattr(precision, "speedup_of", lambda *_: speedup)
+    monkeypatch.setattr(trials, "speedup_of", lambda *_: speedup)
     version = finalizer.export_model(
         Network(),
         "base",
@@ -247,7 +247,7 @@ def test_an_exporter_keeps_bfloat16_only_if_it_is_faster(speedup, monkeypatch):
         assert listed.reduced_precision == ["bfloat16 products"]
         assert "VarHandleOp" not in kinds  # oneDNN packs a constant kernel only once.
     else:
-        assert not has_casts and listed.check == "matches" and "did not pay" in stored
+        assert not has_casts and listed.check == "matches" and "not measurably faster" in stored
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import tensorflow as tf
 import finalizer
 from finalizer.base.timing import Ratio
 from finalizer.check import run
-from finalizer.release.candidates import tune
+from finalizer.release.candidates import trials
 from finalizer.rewrite.passes.fold import low_rank
 from finalizer.storage.saved_model import open_saved_model
 from tests.small_models import save_module, spec, weights
@@ -36,7 +36,7 @@ def source(tmp_path_factory):
 
 def timer_says(monkeypatch, *ratios):
     answers = iter(ratios)
-    monkeypatch.setattr(tune, "speedup_of", lambda *_: next(answers))
+    monkeypatch.setattr(trials, "speedup_of", lambda *_: next(answers))
 
 
 def products_in(folder):

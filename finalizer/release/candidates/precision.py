@@ -1,4 +1,4 @@
-"""Gives up precision on request, wherever the user's thresholds allow it.
+"""Quantises tables and runs matmuls in bfloat16, wherever the user's thresholds allow it.
 
 It starts from a result in full precision that has passed the check, so all that the thresholds
 measure is the loss that was asked for.
@@ -7,30 +7,25 @@ measure is the loss that was asked for.
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from finalizer.base.errors import InputError, MismatchError
+from finalizer.base.errors import MismatchError
 from finalizer.base.progress import log
 from finalizer.base.timing import Ratio
 from finalizer.check.options import CheckOptions
 from finalizer.check.report import WITHIN_THRESHOLDS
-from finalizer.check.run import Checker
+from finalizer.check.run import Check, Checker
 from finalizer.check.thresholds import Thresholds
 from finalizer.measure.drift.comparer import Comparer
 from finalizer.measure.drift.report import CompareReport
-from finalizer.release.candidates.bisection import Trial
-from finalizer.release.candidates.speedup import speedup_of
-from finalizer.rewrite.decisions import Decisions, Site
-from finalizer.rewrite.options import RewriteOptions
+from finalizer.release.candidates.trials import Trial, Trials
+from finalizer.rewrite.decisions import Decisions, Site, Vetoes
 from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
-from finalizer.rewrite.pipeline import Rewriter, Rewritten
+from finalizer.rewrite.pipeline import Rewritten
 from finalizer.runtime.private import onednn_is_on
-from finalizer.storage.files import remove_tree
-from finalizer.storage.saved_model import Tags
 
-_TABLES, _PRODUCTS = quantised_tables.PASS.name, bfloat16_matmuls.PASS.name
+_TABLES, _MATMULS = quantised_tables.PASS.name, bfloat16_matmuls.PASS.name
 _NEEDS_PRECISION = "the thresholds need full precision here"
 
 
@@ -47,147 +42,111 @@ class PrecisionReport:
     speedups: dict[str, Ratio]
 
 
-def thresholds_for(options: RewriteOptions, checks: CheckOptions | None) -> Thresholds:
-    """Refuses options that give up precision with nothing to measure the loss by."""
-    known = [each.name for each in dataclasses.fields(Thresholds)]
-    if unknown := [name for name in options.within or () if name not in known]:
-        raise InputError(f"within has no key {unknown[0]!r}. Its keys are {', '.join(known)}.")
-    thresholds = Thresholds(**(options.within or {}))
-    if not options.is_lossy:
-        if thresholds:
-            raise InputError(
-                "A threshold (within=) bounds what --tables and --products may lose. Add one of "
-                "them, or drop it."
-            )
-        return thresholds
-    what = "--tables (tables=)" if options.tables else "--products (products=)"
-    if checks is None:
-        raise InputError(f"{what} has to measure what it loses. Drop --no-verify (verify=False).")
-    if checks.inputs is None:
-        raise InputError(
-            f"{what} measures its loss on real requests. Give them with --inputs FILE (inputs=)."
-        )
-    if not thresholds:
-        raise InputError(
-            f"{what} changes the answers, so say how far: --max-drift, --min-cosine, "
-            '--min-agreement or --min-overlap, or in Python within={"min_cosine": 0.999}.'
-        )
-    return thresholds
+class Quantiser:
+    """Making one runs the reference, and refuses thresholds that suit none of its outputs."""
 
-
-class Narrower:
-    """Replaces the model in `folder`. Making one runs the reference, and tests the thresholds."""
-
-    def __init__(
-        self,
-        rewriter: Rewriter,
-        reference: str,
-        checks: CheckOptions,
-        tags: Tags,
-        folder: str,
-        label: str | None,
-    ) -> None:
-        self._rewriter, self._checks, self._tags = rewriter, checks, tags
-        self._folder, self._candidate, self._label = folder, f"{folder}_narrow", label
-        thresholds = thresholds_for(rewriter.options, checks)
-        self._comparer = Comparer(reference, checks.inputs, thresholds, tags=tags)
-        self._built: tuple[Decisions, Rewritten] | None = None
+    def __init__(self, trials: Trials, reference: str, checks: CheckOptions) -> None:
+        self._trials, self._checks, self._options = trials, checks, trials.rewriter.options
+        thresholds = Thresholds(**(self._options.within or {}))
+        self._comparer = Comparer(reference, checks.inputs, thresholds, tags=trials.tags)
         self._speedups: dict[str, Ratio] = {}
         self.notes: list[str] = []
 
     def run(self, full: Trial) -> tuple[Trial, PrecisionReport]:
-        """Raises MismatchError if even `full` misses the thresholds, as random outputs may."""
-        comparison, options = self._compared("Even in full precision"), self._rewriter.options
+        """Raises MismatchError if even `full`, the adopted model, misses the thresholds."""
+        comparison = self._compared(self._trials.folder, "Even in full precision")
         judged = frozenset(
             output.signature
             for output in comparison.outputs
             if any(each.limit is not None for each in output.measures.values())
         )
-        decisions = dataclasses.replace(full.rewritten.decisions, judged=judged)
-        if options.tables:
-            rewritten = self._adopt(self._narrower_tables(decisions))
-            decisions = decisions.with_vetoes(rewritten.decisions.vetoes)
-        if options.products:
-            rewritten = self._adopt(self._faster_products(decisions))
-        check = full.check
+        decisions = self._reduce(dataclasses.replace(full.rewritten.decisions, judged=judged))
+        rewritten, check = self._trials.build(decisions), full.check
         if reduced := rewritten.changes.reduced_precision:
-            comparison = self._compared("When it was run again")
+            comparison = self._compared(self._trials.path(decisions), "On a second run")
             self._note_limits(comparison, rewritten)
-            # Against itself in a session, so that the thresholds hold for served answers too.
-            served = dataclasses.replace(self._checks, measure_latency=False)
-            check = Checker(None, served, self._tags).check(self._folder, self._label)
+            check = self._served(decisions)
             check.report.verdict, check.report.reference = WITHIN_THRESHOLDS, comparison.reference
         else:
-            self.notes.append("Everything stays in full precision: nothing could be narrowed.")
-        return Trial(rewritten, check, None), PrecisionReport(reduced, comparison, self._speedups)
+            self.notes.append("Nothing could be quantised, so the model stays in full precision.")
+        self._trials.adopt(decisions)
+        return Trial(rewritten, check), PrecisionReport(reduced, comparison, self._speedups)
 
-    def _compared(self, when: str) -> CompareReport:
-        report = self._comparer.compare(self._folder, self._label)
+    def _compared(self, folder: str, when: str) -> CompareReport:
+        report = self._comparer.compare(folder, self._trials.label)
         if report.verdict == "failed":
             heading = f"{when}, the model missed the thresholds. Loosen them."
             lines = [heading, *report.problems, *report.failures, *report.notes]
             raise MismatchError("\n".join(lines), report=report)
         return report
 
-    def _narrower_tables(self, decisions: Decisions) -> Decisions:
+    def _served(self, decisions: Decisions) -> Check:
+        """Against itself in a session, so that the thresholds hold for served answers too."""
+        checks = dataclasses.replace(self._checks, measure_latency=False)
+        trial = self._trials.check(decisions, Checker(None, checks, self._trials.tags))
+        if trial.error:
+            raise trial.error
+        assert trial.check is not None
+        return trial.check
+
+    def _reduce(self, decisions: Decisions) -> Decisions:
+        """Tables first, so that matmuls are timed against a model that has them."""
+        if self._options.tables:
+            tables = self._quantised_tables(decisions)
+            if not self._options.products:
+                return tables
+            decisions = decisions.with_vetoes(self._trials.adopt(tables).decisions.vetoes)
+        return self._faster_matmuls(decisions)
+
+    def _quantised_tables(self, decisions: Decisions) -> Decisions:
         """They are kept for their size, so they are timed only for the report."""
-        later = {**decisions.disabled, _PRODUCTS: "its turn comes after the tables'"}
+        later = {**decisions.disabled, _MATMULS: "matmuls are tried after the tables"}
         decisions = dataclasses.replace(decisions, disabled=later)
         admitted = self._admit(decisions, self._sites(decisions, _TABLES))
         if self._checks.measure_latency and self._sites(admitted, _TABLES):
             self._time(admitted, "tables")
         return admitted
 
-    def _faster_products(self, decisions: Decisions) -> Decisions:
+    def _faster_matmuls(self, decisions: Decisions) -> Decisions:
         """Timed before the search, which may then be spared, and again if it leaves some out."""
-        sites = self._sites(decisions, _PRODUCTS)
+        sites = self._sites(decisions, _MATMULS)
         if sites and (slow := self._why_slow(decisions)):
             return decisions.with_vetoes(dict.fromkeys(sites, slow))
         admitted = self._admit(decisions, sites)
-        kept = self._sites(admitted, _PRODUCTS)
+        kept = self._sites(admitted, _MATMULS)
         if kept and kept != sites and (slow := self._why_slow(admitted)):
             return admitted.with_vetoes(dict.fromkeys(kept, slow))
         return admitted
 
     def _why_slow(self, decisions: Decisions) -> str:
         ratio, onednn = self._time(decisions, "products"), "on" if onednn_is_on() else "off"
-        slow = f"bfloat16 did not pay on this CPU, with oneDNN {onednn}: {ratio.as_speedup()}"
-        return "" if ratio.low > 1 else slow
+        slow = f"bfloat16 is not measurably faster on this CPU, with oneDNN {onednn}"
+        return "" if ratio.low > 1 else f"{slow}: {ratio.as_speedup()}"
 
     def _time(self, decisions: Decisions, option: str) -> Ratio:
-        self._build(decisions)
-        requests = self._comparer.requests
-        self._speedups[option] = speedup_of(self._candidate, self._folder, requests, self._tags)
+        self._speedups[option] = self._trials.speedup(decisions, self._comparer.requests)
         return self._speedups[option]
 
     def _admit(self, decisions: Decisions, sites: Sequence[Site]) -> Decisions:
         """Vetoes what the thresholds cannot take. A group that fails is tried again in halves."""
-        left_out, groups = dict.fromkeys(sites, _NEEDS_PRECISION), [sites] if sites else []
-        while groups:
-            group = groups.pop()
+
+        def admit(group: Sequence[Site], left_out: Vetoes) -> Vetoes:
             vetoes = {site: reason for site, reason in left_out.items() if site not in group}
-            log.info("Measuring %d of %d x %s", len(sites) - len(vetoes), len(sites), group[0].rule)
-            self._build(decisions.with_vetoes(vetoes))
-            if self._comparer.compare(self._candidate).verdict == "passed":
-                left_out = vetoes
-            elif half := len(group) // 2:
-                groups += [group[half:], group[:half]]
-        return decisions.with_vetoes(left_out)
+            count = len(sites) - len(vetoes)
+            log.info("Measuring the loss of '%s' at %d of %d places", rule, count, len(sites))
+            candidate = self._trials.path(decisions.with_vetoes(vetoes))
+            if self._comparer.compare(candidate).verdict == "passed":
+                return vetoes
+            half = len(group) // 2
+            return admit(group[half:], admit(group[:half], left_out)) if half else left_out
+
+        if not sites:
+            return decisions
+        rule = sites[0].rule
+        return decisions.with_vetoes(admit(sites, dict.fromkeys(sites, _NEEDS_PRECISION)))
 
     def _sites(self, decisions: Decisions, rule: str) -> list[Site]:
-        return [site for site in self._build(decisions).sites if site.rule == rule]
-
-    def _build(self, decisions: Decisions) -> Rewritten:
-        if self._built is None or self._built[0] != decisions:
-            remove_tree(self._candidate)
-            self._built = decisions, self._rewriter.run(decisions, self._candidate)
-        return self._built[1]
-
-    def _adopt(self, decisions: Decisions) -> Rewritten:
-        rewritten, self._built = self._build(decisions), None
-        remove_tree(self._folder)
-        os.rename(self._candidate, self._folder)
-        return rewritten
+        return [site for site in self._trials.build(decisions).sites if site.rule == rule]
 
     def _note_limits(self, comparison: CompareReport, rewritten: Rewritten) -> None:
         free = [
@@ -197,9 +156,9 @@ class Narrower:
         ]
         if free:
             self.notes.append(
-                f"These outputs moved, and no threshold bounds them: {', '.join(free)}."
+                f"These outputs changed, and no threshold limits them: {', '.join(free)}."
             )
-        if any(site.rule == _PRODUCTS for site in rewritten.sites):
+        if any(site.rule == _MATMULS for site in rewritten.sites):
             self.notes.append(
                 "bfloat16 is slower than float32 on a server with oneDNN off, or whose CPU lacks "
                 "bfloat16 instructions."

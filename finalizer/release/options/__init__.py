@@ -1,0 +1,1 @@
+"""The arguments of each public function. Nothing here imports TensorFlow."""
