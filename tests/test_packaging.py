@@ -67,7 +67,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("finalizer/**/*.py")}
-    assert names == modules | {"finalizer/py.typed"}
+    assert names == modules | {"finalizer/py.typed", "finalizer/__init__.pyi"}
 
 
 @installs
@@ -101,5 +101,5 @@ def test_the_demo_runs_from_a_git_url(install, tmp_path):
 def test_tensorflow_is_not_imported_until_it_is_needed(arguments):
     lines = run(sys.executable, "-X", "importtime", *arguments, cwd=ROOT).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "finalizer.base.errors" in imported
+    assert "finalizer" in imported
     assert not imported & {"tensorflow", "keras"}

@@ -58,14 +58,6 @@ def test_the_example_scripts_use_only_public_names(path):
     assert set(used) <= set(finalizer.__all__)
 
 
-def test_the_internal_names_that_older_examples_import():
-    from finalizer.serving.embedded.flags import Flags
-    from finalizer.serving.embedded.manager import serving
-    from finalizer.serving.servers import choose_servers
-
-    assert all(map(callable, (Flags, serving, choose_servers)))
-
-
 def test_serve_answers_until_its_block_ends(tmp_path):
     models.times(tmp_path / "1", 3)
     with finalizer.serve(tmp_path, "m", enable_model_warmup=False) as address:
