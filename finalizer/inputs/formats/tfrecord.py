@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import struct
-import tempfile
 from typing import Any
 
+import google_crc32c
 import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow_serving.apis import prediction_log_pb2
 
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
@@ -21,20 +23,20 @@ from finalizer.inputs.raw import (
     refuse_more,
     too_large,
 )
+from finalizer.serving.protocol.codec import decode
 
 _BATCH = 256
-_CASTAGNOLI, _MASK = 0x82F63B78, 0xA282EAD8
 
 
 def is_records(content: bytes) -> bool:
-    """A TFRecord starts with a length and the masked CRC-32C of that length."""
-    crc = 0xFFFFFFFF
-    for byte in content[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ _CASTAGNOLI * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    return content[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF)
+    """A TFRecord starts with its length, and the checksum of that length."""
+    return content[8:12] == _checksum(content[:8])
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, rotated and offset as the TFRecord format says."""
+    crc = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
 def record_requests(path: str, content: bytes) -> list[RawRequest]:
@@ -56,31 +58,25 @@ def record_requests(path: str, content: bytes) -> list[RawRequest]:
 
 
 def _records(path: str, content: bytes) -> list[bytes]:
-    import tensorflow as tf
-
-    offset = count = 0
-    while offset < len(content):  # TensorFlow would allocate whatever length a record claims.
-        offset += 16 + int.from_bytes(content[offset : offset + 8], "little")
-        count += 1
-        refuse_more(path, count, MAX_ROWS, "records")
-    if offset > len(content):
-        raise InputError(f"{path}, record {count}: it is truncated. Write the file again.")
+    """TensorFlow's reader needs a file, and would allocate whatever length a record claims."""
     records: list[bytes] = []
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        try:
-            records.extend(tf.compat.v1.io.tf_record_iterator(file.name))
-        except tf.errors.OpError:
-            where = f"{path}, record {len(records) + 1}"
-            raise InputError(f"{where}: its checksum is wrong. Write the file again.") from None
+    start = 0
+    while start < len(content):
+        refuse_more(path, number := len(records) + 1, MAX_ROWS, "records")
+        header = content[start : start + 12]
+        end = start + 12 + int.from_bytes(header[:8], "little")
+        if end + 4 > len(content):
+            raise InputError(f"{path}, record {number}: it is truncated. Write the file again.")
+        records.append(content[start + 12 : end])
+        if not is_records(header) or content[end : end + 4] != _checksum(records[-1]):
+            raise InputError(
+                f"{path}, record {number}: its checksum is wrong. Write the file again."
+            )
+        start = end + 4
     return records
 
 
 def _logged_request(record: bytes) -> Any:
-    from google.protobuf.message import DecodeError
-    from tensorflow_serving.apis import prediction_log_pb2
-
     try:
         log = prediction_log_pb2.PredictionLog.FromString(record)
     except DecodeError:
@@ -95,8 +91,6 @@ def _logged_request(record: bytes) -> Any:
 
 def _decoded_bytes(record: bytes) -> int:
     """One value in a request can stand for a tensor of any size."""
-    import tensorflow as tf
-
     total = 0
     for proto in getattr(_logged_request(record), "inputs", {}).values():
         with contextlib.suppress(TypeError):  # Decoding says what is wrong with the dtype.
@@ -106,8 +100,6 @@ def _decoded_bytes(record: bytes) -> int:
 
 
 def _from_log(where: str, record: bytes) -> RawRequest:
-    from finalizer.serving.protocol.codec import decode
-
     if (request := _logged_request(record)) is None:
         raise InputError(f"{where}: it is no Predict, Classify or Regress log. Leave it out.")
     signature = request.model_spec.signature_name or "serving_default"
@@ -119,9 +111,6 @@ def _from_log(where: str, record: bytes) -> RawRequest:
 
 
 def _example(where: str, record: bytes) -> Any:
-    import tensorflow as tf
-    from google.protobuf.message import DecodeError
-
     try:
         example = tf.train.SequenceExample.FromString(record)
     except DecodeError:
