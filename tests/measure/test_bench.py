@@ -14,7 +14,7 @@ import tensorflow as tf
 import finalizer
 from finalizer.base.timing import Ratio
 from finalizer.cli.commands.bench import print_bench_report
-from finalizer.measure.speed import files, sweep
+from finalizer.measure.speed import charts, files, sweep
 from finalizer.measure.speed.batching import why_not_batched
 from finalizer.measure.speed.launching import Launcher
 from finalizer.measure.speed.load import Burst
@@ -241,6 +241,26 @@ def test_names_stay_text_and_the_page_loads_nothing(capsys):
     assert "".join(parsed.texts).count(MARKUP) >= 8
     print_bench_report(report)
     assert capsys.readouterr().out.count(MARKUP) >= 8
+
+
+@pytest.mark.parametrize("ms", [0.0004, 0.37, 12, 98765.4])
+@pytest.mark.parametrize(
+    "ratio", [Ratio(1, 1, 1), Ratio(0, 0, 0), Ratio(2, 0, np.inf), Ratio(np.inf, 3, np.inf)]
+)
+@pytest.mark.filterwarnings("error")
+def test_charts_hold_any_figures_and_each_dot_names_its_trial(ms, ratio):
+    def latency(clients):
+        return Latency(clients, 9, clients / ms, ms, ms, ms * clients, percentiles_ms=[ms] * 101)
+
+    side = ModelBench("m", 1, latency(1), latency(4))
+    report = BenchReport("s", True, "s", "given", "x", 1, side, side, ratio, ratio)
+    trials = [Trial(name, [], "", latency(n)) for n in (1, 4) for name in ("defaults", "a", "b")]
+    report.sweep = Sweep(5, [*trials, Trial("failed", [], "")], trials[1])
+    assert page(report).count("<svg") == 5
+    dots = charts.trials(report.sweep).findall(".//circle")
+    left_to_right = [dot[0].text for dot in sorted(dots, key=lambda dot: float(dot.get("cx")))]
+    assert left_to_right == [f"{each.setting}; {each.result.clients} clients" for each in trials]
+    assert len({dot.get("fill") for dot in dots}) == 3
 
 
 def test_only_an_earlier_page_is_replaced(running, tmp_path):

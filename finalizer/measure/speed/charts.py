@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
+import leather
+
 from finalizer.base.timing import Ratio
+from finalizer.measure.speed.report import DEFAULTS, Latency, Sweep
 from finalizer.measure.speed.summary import Table, number
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 250, 58, 16, 12, 42
-Point = tuple[float, float]
+_WIDTH, _LARGEST_RATIO = 480, 1e6
+_BLUE, _ORANGE, _GREY = "#2b7bd6", "#c9710a", "#888"
+_COLOURS = {"model": _BLUE, "best": _BLUE, "reference": _ORANGE, DEFAULTS: _ORANGE, "others": _GREY}
+_DASHED = {"stroke_color": _GREY, "width": 1, "stroke_dasharray": "4 3"}
 
 
 def element(tag: str, *content: Element | str, style_class: str = "", **values: object) -> Element:
@@ -34,83 +41,73 @@ def table(rows: Table) -> Element:
     return element("div", element("table", *lines), style_class="scrolls")
 
 
-def bars(items: Sequence[tuple[str, float]], longest: float, side: str) -> Element:
+def bars(title: str, items: Sequence[tuple[str, float]], longest: float, side: str) -> Element:
     """Milliseconds. A bar of `longest` fills the width."""
     cells = []
     for name, value in items:
-        width = f"width:{100 * value / (longest or 1):.1f}%"
-        bar = element("span", element("i", style_class=side, style=width))
+        style = f"width:{100 * value / (longest or 1):.1f}%;background:{_COLOURS[side]}"
+        bar = element("span", element("i", style=style))
         cells += [element("span", name), bar, element("span", f"{number(value)} ms")]
-    return element("div", *cells, style_class="bars")
+    return element(
+        "figure", element("figcaption", title), element("div", *cells, style_class="bars")
+    )
 
 
 def interval(ratio: Ratio, title: str) -> Element:
-    """The ratio and its interval, beside the line at 1."""
+    """The ratio and its confidence interval, beside a line at 1."""
     high = ratio.high if math.isfinite(ratio.high) else 2 * ratio.value
-    ticks = _ticks(1.05 * max(min(high, 1e6), 1))
-    x = _scale(ticks[-1], _LEFT, _WIDTH - _RIGHT)
-    marks = [
-        *(_line((x(tick), 8), (x(tick), 48), "grid") for tick in ticks),
-        *(_text(f"{tick:g}x", x(tick), 64) for tick in ticks),
-        _line((x(1), 4), (x(1), 50), "limit"),
-        _line((x(ratio.low), 28), (x(high), 28), "model span"),
-        element("circle", style_class="model", cx=x(ratio.value), cy=28, r=5),
-    ]
-    return _figure(title, marks, 72)
+    low, value, high = (min(_LARGEST_RATIO, each) for each in (ratio.low, ratio.value, high))
+    chart = leather.Chart()
+    chart.add_x_scale(0, 1.05 * max(high, 1))
+    chart.add_x_axis(tick_formatter=lambda tick, *_: f"{float(tick):g}x")
+    chart.add_y_axis([0], lambda *_: "")
+    chart.add_dots([(value, 0)], name="median", fill_color=_BLUE, radius=5)
+    span = [(low, 0), (high, 0)]
+    chart.add_line(span, name="95% interval", stroke_color=f"{_BLUE}55", width=14)
+    chart.add_line([(1, -1), (1, 1)], name="no change", **_DASHED)
+    return _figure(title, chart, 120)
 
 
-def plot(
-    title: str,
-    axes: tuple[str, str],
-    *,
-    lines: Mapping[str, Sequence[Point]] | None = None,
-    dots: Sequence[tuple[Point, str, str]] = (),
-    limit: float | None = None,
-) -> Element:
-    """`lines` are by style class. A dot has its class and its tooltip. `limit` is a height."""
-    lines = lines or {}
-    points = [*(point for each in lines.values() for point in each), *(dot[0] for dot in dots)]
-    across, up = (_ticks(max(values)) for values in zip(*points, (0, limit or 0), strict=True))
-    x, y = _scale(across[-1], _LEFT, _WIDTH - _RIGHT), _scale(up[-1], _HEIGHT - _BOTTOM, _TOP)
-    marks = [
-        *(_line((x(0), y(tick)), (x(across[-1]), y(tick)), "grid") for tick in up),
-        *(_text(f"{tick:,g}", _LEFT - 6, y(tick) + 4, "end") for tick in up),
-        *(_text(f"{tick:,g}", x(tick), y(0) + 16) for tick in across),
-        _text(axes[0], x(across[-1] / 2), _HEIGHT - 6),
-        _text(axes[1], -y(up[-1] / 2), 12, transform="rotate(-90)"),
-    ]
-    if limit is not None:
-        marks.append(_line((x(0), y(limit)), (x(across[-1]), y(limit)), "limit"))
+def percentiles(title: str, sides: Mapping[str, Latency]) -> Element:
+    # Without the slowest request, which would flatten the rest.
+    lines = {side: each.percentiles_ms[:-1] for side, each in sides.items()}
+    chart = _chart("percentile", 100, "ms", max(map(max, lines.values())))
     for side, line in lines.items():
-        path = " ".join(f"{x(first)},{y(second)}" for first, second in line)
-        marks.append(element("polyline", style_class=side, points=path))
-    for (first, second), side, tip in dots:
-        place = {"cx": x(first), "cy": y(second), "r": 5}
-        marks.append(element("circle", element("title", tip), style_class=side, **place))
-    return _figure(title, marks, _HEIGHT)
+        chart.add_line(list(enumerate(line)), name=side, stroke_color=_COLOURS[side])
+    return _figure(title, chart, 280)
 
 
-def _figure(title: str, marks: list[Element], height: int) -> Element:
-    box = f"0 0 {_WIDTH} {height}"
-    drawing = element("svg", *marks, viewBox=box, role="img", aria_label=title)
+def trials(sweep: Sweep) -> Element:
+    """A dot for each trial that has a result, with a tooltip that names its setting."""
+    names = {DEFAULTS: DEFAULTS} | ({sweep.best.setting: "best"} if sweep.best else {})
+    groups = defaultdict(list)
+    for each in sweep.trials:
+        if result := each.result:
+            tip = f"{each.setting}; {result.clients} clients"
+            groups[names.get(each.setting, "others")].append(
+                (result.per_second, result.p99_ms, tip)
+            )
+    across, up, tips = zip(*itertools.chain(*groups.values()), strict=True)
+    chart = _chart("requests/s", max(across), "p99 in ms", max(*up, sweep.max_p99_ms))
+    for name, dots in groups.items():
+        chart.add_dots(dots, name=name, fill_color=_COLOURS[name], radius=5)
+    chart.add_line([(x, sweep.max_p99_ms) for x in (0, max(across))], name="limit", **_DASHED)
+    figure = _figure("Throughput and latency of each trial", chart, 280)
+    for circle, tip in zip(figure.findall(".//circle"), tips, strict=True):
+        circle.append(element("title", tip))
+    return figure
+
+
+def _chart(x_name: str, right: float, y_name: str, top: float) -> leather.Chart:
+    chart = leather.Chart()
+    chart.add_x_scale(0, right)
+    chart.add_y_scale(0, top)
+    chart.add_x_axis(name=x_name, tick_formatter=lambda tick, *_: f"{float(tick):,g}")
+    chart.add_y_axis(name=y_name, tick_formatter=lambda tick, *_: f"{float(tick):,g}")
+    return chart
+
+
+def _figure(title: str, chart: leather.Chart, height: int) -> Element:
+    marks, box = chart.to_svg_group(_WIDTH, height), f"0 0 {_WIDTH} {height}"
+    drawing = element("svg", marks, viewBox=box, role="img", aria_label=title)
     return element("figure", element("figcaption", title), drawing)
-
-
-def _ticks(largest: float) -> list[float]:
-    """Round values from 0 to `largest` or just beyond."""
-    largest = largest or 1
-    power = 10.0 ** math.floor(math.log10(largest / 5))
-    step = next(power * each for each in (1, 2, 5, 10) if 5 * power * each >= largest)
-    return [step * count for count in range(math.ceil(largest / step) + 1)]
-
-
-def _scale(largest: float, start: float, end: float) -> Callable[[float], float]:
-    return lambda value: round(start + (end - start) * min(value / largest, 1), 1)
-
-
-def _line(start: Point, end: Point, style_class: str) -> Element:
-    return element("line", style_class=style_class, x1=start[0], y1=start[1], x2=end[0], y2=end[1])
-
-
-def _text(text: str, x: float, y: float, anchor: str = "middle", **more: str) -> Element:
-    return element("text", text, x=x, y=y, text_anchor=anchor, **more)

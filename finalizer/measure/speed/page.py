@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, tostring
 
 from finalizer.measure.speed import charts, summary
 from finalizer.measure.speed.charts import element
-from finalizer.measure.speed.report import DEFAULTS, BenchReport, Sweep
+from finalizer.measure.speed.report import BenchReport, Sweep
 
 PAGE_START = "<!DOCTYPE html><!-- finalizer bench -->"
 _BARS = 15
@@ -17,8 +17,6 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto
   overflow-wrap: anywhere; font-variant-numeric: tabular-nums; }
 h1 { font-size: 1.4rem; } h2 { font-size: 1.15rem; margin-top: 2.2rem; }
 .verdict { font-size: 1.15rem; font-weight: 600; margin: .3rem 0; }
-.model { color: #2b7bd6; } .reference { color: #c9710a; } .other { color: #8889; }
-.legend b { margin-right: 1.2rem; }
 .columns { display: grid; gap: 1rem 2rem; margin: 1rem 0;
   grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); }
 figure { margin: 0; } figcaption { font-weight: 600; margin-bottom: .3rem; }
@@ -28,12 +26,10 @@ th, td { padding: .25rem 1.4rem .25rem 0; text-align: left; border-bottom: 1px s
 pre { background: #8882; padding: .7rem; }
 .bars { display: grid; grid-template-columns: 1fr 30% 4.6rem; gap: .2rem .6rem; font-size: 13px;
   align-items: center; }
-.bars i { display: block; height: .8rem; background: currentColor; }
+.bars i { display: block; height: .8rem; }
 .bars span:nth-child(3n) { text-align: right; }
-text { font-size: 12px; } text, circle { fill: currentColor; }
-line, polyline { stroke: currentColor; fill: none; } polyline { stroke-width: 2; }
-.grid { stroke: var(--faint); } .limit { stroke-dasharray: 4 3; }
-.span { stroke-width: 14; opacity: .3; }
+svg > g > rect { fill: none; } .tick line { stroke: var(--faint); }
+text { font: 13px system-ui, sans-serif; fill: currentColor; }
 """
 
 
@@ -65,20 +61,10 @@ def page(report: BenchReport) -> str:
 def _latency(report: BenchReport) -> Iterator[Element]:
     yield element("h2", "Latency")
     yield charts.table(summary.latency_table(report))
-    yield _legend({side: side for side in report.sides})
     ratios = {"Speed-up": report.speedup, "Throughput gain": report.throughput_gain}
-    figures = [
-        charts.interval(ratio, f"{name}, with its 95% interval")
-        for name, ratio in ratios.items()
-        if ratio
-    ]
-    alone = {side: each.latency for side, each in report.sides.items()}
-    loaded = {side: each.under_load for side, each in report.sides.items() if each.under_load}
-    for title, sides in (("One client", alone), ("Under load", loaded)):
-        # Without the slowest request, which would flatten the rest.
-        lines = {side: list(enumerate(each.percentiles_ms[:-1])) for side, each in sides.items()}
-        figures += [charts.plot(title, ("percentile", "ms"), lines=lines)] if lines else []
-    yield element("div", *figures, style_class="columns")
+    yield _columns(charts.interval(ratio, title) for title, ratio in ratios.items() if ratio)
+    loads = {"One client": report.latencies, "Under load": report.latencies_under_load}
+    yield _columns(charts.percentiles(title, sides) for title, sides in loads.items() if sides)
 
 
 def _profiles(report: BenchReport) -> Iterator[Element]:
@@ -88,18 +74,13 @@ def _profiles(report: BenchReport) -> Iterator[Element]:
             side: summary.largest(getattr(each, field), _BARS) for side, each in profiles.items()
         }
         longest = max((value for items in shown.values() for _, value in items), default=0)
-        figures = (
-            element(
-                "figure",
-                element(
-                    "figcaption", f"{side}: {summary.number(profiles[side].total_ms)} ms in ops"
-                ),
-                charts.bars(items, longest, side),
-            )
-            for side, items in shown.items()
-        )
         yield element("h2", f"Time by {title}, in a session")
-        yield element("div", *figures, style_class="columns")
+        yield _columns(
+            charts.bars(
+                f"{side}: {summary.number(each.total_ms)} ms in ops", shown[side], longest, side
+            )
+            for side, each in profiles.items()
+        )
 
 
 def _sweep(sweep: Sweep) -> Iterator[Element]:
@@ -107,25 +88,10 @@ def _sweep(sweep: Sweep) -> Iterator[Element]:
     yield from (element("p", line) for line in (summary.sweep_verdict(sweep), *sweep.notes))
     if sweep.best and (sweep.best.flags or sweep.best.batching_config):
         yield element("pre", "\n".join([*sweep.best.flags, sweep.best.batching_config]))
-    chosen = sweep.best.setting if sweep.best else None
-    styles = {DEFAULTS: "reference", chosen: "model"}
-    dots = [
-        (
-            (each.result.per_second, each.result.p99_ms),
-            styles.get(each.setting, "other"),
-            f"{each.setting}; {each.result.clients} clients",
-        )
-        for each in sweep.trials
-        if each.result
-    ]
-    if dots:
-        yield _legend({style: name for name, style in styles.items() if name} | {"other": "others"})
-        axes = ("requests/s", "p99 in ms")
-        figure = charts.plot("Each trial, and the limit", axes, dots=dots, limit=sweep.max_p99_ms)
-        yield element("div", figure, style_class="columns")
+    if any(each.result for each in sweep.trials):
+        yield _columns([charts.trials(sweep)])
     yield charts.table(summary.trial_table(sweep.trials))
 
 
-def _legend(names: dict[str, str]) -> Element:
-    keys = (element("b", f"\u25cf {name}", style_class=style) for style, name in names.items())
-    return element("p", *keys, style_class="legend")
+def _columns(figures: Iterable[Element]) -> Element:
+    return element("div", *figures, style_class="columns")

@@ -114,3 +114,11 @@ class BenchReport(Report):
     def sides(self) -> dict[str, ModelBench]:
         """The reference, if there is one, and the model."""
         return ({"reference": self.reference} if self.reference else {}) | {"model": self.model}
+
+    @property
+    def latencies(self) -> dict[str, Latency]:
+        return {side: each.latency for side, each in self.sides.items()}
+
+    @property
+    def latencies_under_load(self) -> dict[str, Latency]:
+        return {side: each.under_load for side, each in self.sides.items() if each.under_load}

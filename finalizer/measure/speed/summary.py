@@ -42,8 +42,7 @@ def conditions(report: BenchReport) -> str:
 
 def cautions(report: BenchReport) -> Iterator[str]:
     """What limits the trust that the figures deserve."""
-    loaded = {side: each.under_load for side, each in report.sides.items() if each.under_load}
-    measured = [*(each.latency for each in report.sides.values()), *loaded.values()]
+    measured = [*report.latencies.values(), *report.latencies_under_load.values()]
     if report.sweep and report.sweep.best and report.sweep.best.result:
         measured.append(report.sweep.best.result)
     if not report.on_tf_serving:
@@ -52,15 +51,14 @@ def cautions(report: BenchReport) -> Iterator[str]:
         yield f"Fewer than {_FEW_REQUESTS} requests say little about p99. Raise --seconds."
     if any((each.client_cores or 0) > _BUSY_CLIENT_CORES for each in measured):
         yield "The clients kept a core busy, so the server may manage more than they sent."
-    for side, each in loaded.items():
+    for side, each in report.latencies_under_load.items():
         if each.failed:
             yield f"Under load, {each.failed:,} requests to the {side} failed. {each.first_error}"
 
 
 def latency_table(report: BenchReport) -> Table:
-    alone = [(side, each.latency) for side, each in report.sides.items()]
-    loaded = [(side, each.under_load) for side, each in report.sides.items() if each.under_load]
-    return [["", *_LATENCY_HEADINGS], *([side, *_cells(each)] for side, each in alone + loaded)]
+    rows = [*report.latencies.items(), *report.latencies_under_load.items()]
+    return [["", *_LATENCY_HEADINGS], *([side, *_cells(each)] for side, each in rows)]
 
 
 def cost_table(report: BenchReport) -> Table:
