@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.runtime.session import error_text, plain_config
+from finalizer.runtime.session import error_text
 from finalizer.storage.checkpoint_state import MissingCheckpointError, checkpoint_files
-from finalizer.storage.checkpoints import CheckpointReader
+from finalizer.storage.checkpoints import CheckpointReader, in_batches, merge, new_session, save_op
 from finalizer.storage.files import remove_tree
 
 _BATCH_BYTES = 64 << 20
@@ -21,8 +21,8 @@ _COPY_ATTEMPTS = 3
 def read_back(prefix: str) -> None:
     """Reads every tensor, which checks it against its checksum. Raises InputError on a fault."""
     reader = CheckpointReader(prefix)
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
-        reads = [_restore(reader, keys)[0].op for keys in _batches(reader, reader.dtypes)]
+    with new_session() as session:
+        reads = [reader.restore_op(keys)[0].op for keys in _batches(reader, reader.dtypes)]
         try:
             for read in reads:
                 session.run(read)
@@ -66,42 +66,18 @@ def overlay(base: str, top: str, destination: str) -> None:
     """
     reader, replaced = CheckpointReader(base), CheckpointReader(top).dtypes
     kept = [key for key in reader.dtypes if key not in replaced]
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
-        parts, steps = [base], []
-        if len(kept) < len(reader.dtypes):
-            parts = []
+    parts = [base]
+    if len(kept) < len(reader.dtypes):
+        parts = []
+        with new_session() as session:
             for keys in _batches(reader, kept):
                 parts.append(f"{base}-part-{len(parts)}")
-                save = tf.raw_ops.SaveV2(
-                    prefix=parts[-1],
-                    tensor_names=keys,
-                    shape_and_slices=[""] * len(keys),
-                    tensors=_restore(reader, keys),
-                )
-                steps.append(save)
-        merge = tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=[*parts, top], destination_prefix=destination, delete_old_dirs=False
-        )
-        for step in [*steps, merge]:
-            session.run(step)
+                session.run(save_op(parts[-1], keys, reader.restore_op(keys)))
+    merge([*parts, top], destination)
 
 
-def _restore(reader: CheckpointReader, keys: Sequence[str]) -> list[tf.Tensor]:
-    return tf.raw_ops.RestoreV2(
-        prefix=reader.prefix,
-        tensor_names=keys,
-        shape_and_slices=[""] * len(keys),
-        dtypes=[reader.dtypes[key] for key in keys],
-    )
+def _batches(reader: CheckpointReader, keys: Iterable[str]) -> Iterator[list[str]]:
+    def bytes_of(key: str) -> int:
+        return math.prod(reader.shapes[key]) * max(reader.dtypes[key].size, 1)
 
-
-def _batches(reader: CheckpointReader, keys: Collection[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
-    for key in sorted(keys):
-        batch.append(key)
-        size += math.prod(reader.shapes[key]) * max(reader.dtypes[key].size, 1)
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    return in_batches(sorted(keys), bytes_of, _BATCH_BYTES)

@@ -89,11 +89,11 @@ def latest_checkpoint(model_dir: PathLike) -> str | None:
 def resolve_checkpoint(path: PathLike) -> str:
     """The prefix that `path` means: a prefix, its index file, or a model folder's latest."""
     given = as_path(path)
-    if _is_file(f"{given.removesuffix('.index')}.index"):
+    if _is_file(index := f"{given.removesuffix('.index')}.index"):
         return given.removesuffix(".index")
     prefix = latest_checkpoint(given) if tf.io.gfile.isdir(given) else None
     if prefix is None:
-        refuse_dangling_link(f"{given.removesuffix('.index')}.index")
+        refuse_dangling_link(index)
         refuse_dangling_link(given)
         raise MissingCheckpointError(
             f"There is no checkpoint at {given}. Train the model first, or pass a model folder "

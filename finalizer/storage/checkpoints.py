@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.runtime.session import Array, as_array, plain_config
-from finalizer.storage.files import (
-    PATTERN_CHARACTERS,
-    list_folder,
-    refuse_dangling_link,
-    remove_tree,
-)
+from finalizer.storage import files
+
+Item = TypeVar("Item")
 
 _SHARD_BYTES = 64 << 20
 _LARGE_ELEMENTS = 4 << 20
@@ -38,30 +36,30 @@ class CheckpointReader:
 
     def read(self, key: str, shape_and_slice: str = "") -> Array:
         """One tensor, or the part of it that a saver's slice specification names."""
-        if not shape_and_slice and math.prod(self.shapes[key]) < _LARGE_ELEMENTS:
-            try:
+        try:
+            if not shape_and_slice and math.prod(self.shapes[key]) < _LARGE_ELEMENTS:
                 return as_array(self._reader.get_tensor(key))
-            except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-                raise self._unreadable(error) from error
-        # Slower to start, but a session hands over its buffer where the reader would copy it.
-        with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
-            (value,) = tf.raw_ops.RestoreV2(
-                prefix=self.prefix,
-                tensor_names=[key],
-                shape_and_slices=[shape_and_slice],
-                dtypes=[self.dtypes[key]],
-            )
-            try:
-                return as_array(session.run(value))
-            except tf.errors.OpError as error:
-                raise self._unreadable(error) from error
+            # Slower to start, but a session hands over its buffer where the reader would copy it.
+            with new_session() as session:
+                return as_array(session.run(self.restore_op([key], shape_and_slice)[0]))
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+            raise self._unreadable(error) from error
+
+    def restore_op(self, keys: Sequence[str], shape_and_slice: str = "") -> list[tf.Tensor]:
+        """These tensors, in the default graph."""
+        return tf.raw_ops.RestoreV2(
+            prefix=self.prefix,
+            tensor_names=keys,
+            shape_and_slices=[shape_and_slice] * len(keys),
+            dtypes=[self.dtypes[key] for key in keys],
+        )
 
     def _unreadable(self, error: Exception) -> InputError:
         folder, name = os.path.split(self.prefix)
-        for entry in list_folder(folder or ".") if os.path.isdir(folder or ".") else ():
+        for entry in files.list_folder(folder or ".") if os.path.isdir(folder or ".") else ():
             if entry.startswith(f"{name}."):
-                refuse_dangling_link(os.path.join(folder, entry))
-        index, found = f"{self.prefix}.index", PATTERN_CHARACTERS.intersection(self.prefix)
+                files.refuse_dangling_link(os.path.join(folder, entry))
+        index, found = f"{self.prefix}.index", files.PATTERN_CHARACTERS.intersection(self.prefix)
         if found and tf.io.gfile.exists(index) and "Failed to find any matching" in str(error):
             return InputError(
                 f"Cannot read the checkpoint {self.prefix}: TensorFlow takes the {min(found)} in "
@@ -91,42 +89,49 @@ def write_checkpoint(prefix: str, tensors: Iterable[tuple[str, tf.DType, Array]]
     tf.io.gfile.makedirs(scratch)
     try:
         parts: list[str] = []
-        for shard in _shards(tensors):
+        for shard in in_batches(tensors, lambda item: item[2].nbytes, _SHARD_BYTES):
             parts.append(os.path.join(scratch, f"part-{len(parts):05d}"))
-            _write_shard(parts[-1], shard)
+            with new_session() as session:
+                feeds = {tf.compat.v1.placeholder(dtype): value for _, dtype, value in shard}
+                session.run(save_op(parts[-1], [key for key, _, _ in shard], list(feeds)), feeds)
+            feeds.clear()
             shard.clear()
-        with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
-            merge = tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
-            )
-            session.run(merge)
+        merge(parts, prefix)
     finally:
-        remove_tree(scratch)
+        files.remove_tree(scratch)
 
 
-def _shards(
-    tensors: Iterable[tuple[str, tf.DType, Array]],
-) -> Iterator[list[tuple[str, tf.DType, Array]]]:
-    shard, size = [], 0
-    for item in tensors:
-        shard.append(item)
-        size += item[2].nbytes
-        del item
-        if size >= _SHARD_BYTES:
-            yield shard
-            shard, size = [], 0
-    if shard:
-        yield shard
+def save_op(prefix: str, keys: Sequence[str], tensors: Sequence[tf.Tensor]) -> tf.Operation:
+    return tf.raw_ops.SaveV2(
+        prefix=prefix, tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=tensors
+    )
 
 
-def _write_shard(prefix: str, shard: list[tuple[str, tf.DType, Array]]) -> None:
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
-        feeds = {tf.compat.v1.placeholder(dtype): value for _, dtype, value in shard}
-        save = tf.raw_ops.SaveV2(
-            prefix=prefix,
-            tensor_names=[key for key, _, _ in shard],
-            shape_and_slices=[""] * len(shard),
-            tensors=list(feeds),
+def merge(parts: Sequence[str], prefix: str) -> None:
+    """Renames the data files of `parts`, and writes one index for them."""
+    with new_session() as session:
+        step = tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
         )
-        session.run(save, feeds)
-        feeds.clear()
+        session.run(step)
+
+
+def in_batches(
+    items: Iterable[Item], bytes_of: Callable[[Item], int], limit: int
+) -> Iterator[list[Item]]:
+    """A batch ends with the item that takes it to `limit` bytes."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += bytes_of(item)
+        del item
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def new_session() -> Any:
+    """For a `with` block, in which its new graph is the default."""
+    return tf.compat.v1.Session(graph=tf.Graph(), config=plain_config())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.units import size_text
+from finalizer.base.walk import post_order
 from finalizer.runtime.meta_graph import called_functions
 
 MAX_BINARY_BYTES = 2**31 - 1  # That of a protocol buffer.
@@ -36,35 +37,31 @@ def check_file_size(path: str) -> None:
 def check_graph(folder: str, graph_def: Any) -> None:
     """Refuses recursion, deep nesting and too many nodes, in time linear in the file's size."""
     bodies = {each.signature.name: each.node_def for each in graph_def.library.function}
-    _check_count(folder, len(graph_def.node) + sum(map(len, bodies.values())), "")
-    measured: dict[str, tuple[int, int]] = {}
+    bodies[None] = graph_def.node
+    _check_count(folder, sum(map(len, bodies.values())), "")
 
-    def measure(nodes: Any, callers: tuple[str, ...]) -> tuple[int, int]:
-        """The nodes with every call inlined, and the depth of the calls below."""
-        count, depth = len(nodes), 0
-        for name, times in _calls(nodes, bodies).items():
-            if name in callers:
-                raise GraphLimitError(
-                    f"The function {name!r} in {folder} is recursive, and recursion is not "
-                    "supported. Write it as a tf.while_loop, and export the model again."
-                )
-            if name not in measured and len(callers) < MAX_DEPTH:
-                measured[name] = measure(bodies[name], (*callers, name))
-            inner_count, inner_depth = measured.get(name, (0, 0))
-            count, depth = count + times * inner_count, max(depth, inner_depth + 1)
-            if len(callers) + depth > MAX_DEPTH:
-                raise GraphLimitError(
-                    f"{folder} nests functions, loops and branches more than {MAX_DEPTH} deep, "
-                    f"which is the limit, at {name!r}. Export it with fewer nested tf.functions."
-                )
-        return count, depth
+    @functools.cache
+    def calls(name: str | None) -> Counter[str]:
+        names = (each for node in bodies[name] for each in (node.op, *called_functions(node)))
+        return Counter(each for each in names if each in bodies)
 
-    _check_count(folder, measure(graph_def.node, ())[0], " once its function calls are inlined")
-
-
-def _calls(nodes: Iterable[Any], functions: Any) -> Counter[str]:
-    names = (name for node in nodes for name in (node.op, *called_functions(node)))
-    return Counter(name for name in names if name in functions)
+    inlined: dict[str | None, int] = {}
+    depths: dict[str | None, int] = {}
+    for name in post_order([None], calls):
+        if not calls(name).keys() <= depths.keys():  # Only in a cycle does a caller come first.
+            raise GraphLimitError(
+                f"The function {name!r} in {folder} is recursive, and recursion is not "
+                "supported. Write it as a tf.while_loop, and export the model again."
+            )
+        depths[name] = max((depths[each] + 1 for each in calls(name)), default=0)
+        inlined[name] = len(bodies[name]) + sum(n * inlined[f] for f, n in calls(name).items())
+        if depths[name] > MAX_DEPTH:
+            raise GraphLimitError(
+                f"{folder} nests functions, loops and branches more than {MAX_DEPTH} deep, "
+                f"which is the limit, at {max(calls(name), key=depths.__getitem__)!r}. "
+                "Export it with fewer nested tf.functions."
+            )
+    _check_count(folder, inlined[None], " once its function calls are inlined")
 
 
 def _check_count(folder: str, count: int, when: str) -> None:

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import PurePath
 
-from finalizer.storage.files import is_local
+from finalizer.base.walk import walk
+from finalizer.storage.files import PathLike, is_local
 
 
-def places_behind(path: str) -> Iterator[str]:
+def places_behind(path: str) -> list[str]:
     """`path`, and every step of every link on the way to it and to the files in it."""
     if not is_local(path):
-        yield path
-        return
-    # Not abspath, which would cancel `link/..` without following the link.
-    pending, followed, searched = [os.path.join(os.getcwd(), path)], set[str](), set[str]()
-    while pending:
-        yield from _steps_to(current := pending.pop(), followed)
-        if (real := os.path.realpath(current)) not in searched:
-            searched.add(real)
-            for parent, folders, files in os.walk(real):
-                entries = (os.path.join(parent, name) for name in folders + files)
-                pending += filter(os.path.islink, entries)
+        return [path]
+    links_below = functools.cache(_links_below)
+    return _steps_to(walk([path], lambda each: links_below(os.path.realpath(each))))
 
 
-def places_linked_from(path: str) -> Iterator[str]:
+def places_linked_from(path: str) -> list[str]:
     """Every step of `path` if it is a link, and else of each link below it."""
-    below = os.walk(path) if not os.path.islink(path) else ()
-    entries = (os.path.join(at, name) for at, folders, files in below for name in folders + files)
-    for link in filter(os.path.islink, (path, *entries)):
-        yield from _steps_to(os.path.join(os.getcwd(), link), set())
+    return _steps_to([path] if os.path.islink(path) else _links_below(path))
 
 
 def holds(path: str, place: str) -> bool:
@@ -38,15 +29,24 @@ def holds(path: str, place: str) -> bool:
     return PurePath(place).is_relative_to(_unfollowed(path) if is_local(path) else path)
 
 
-def _steps_to(path: str, followed: set[str]) -> Iterator[str]:
-    for step in (path, *map(str, PurePath(path).parents)):
-        yield (place := _unfollowed(step))
-        if os.path.islink(place) and place not in followed:
-            followed.add(place)
-            yield from _steps_to(os.path.join(os.path.dirname(place), os.readlink(place)), followed)
+def _links_below(folder: str) -> list[str]:
+    below = (os.path.join(at, name) for at, dirs, files in os.walk(folder) for name in dirs + files)
+    return list(filter(os.path.islink, below))
 
 
-def _unfollowed(path: str) -> str:
+def _steps_to(paths: Iterable[str]) -> list[str]:
+    def steps(path: str) -> Iterable[str]:
+        whole = PurePath(os.getcwd(), path)  # abspath would cancel `link/..` without following it.
+        return map(_unfollowed, (whole, *whole.parents))
+
+    def follow(link: str) -> Iterable[str]:
+        return steps(os.path.join(os.path.dirname(link), os.readlink(link)))
+
+    starts = (place for path in paths for place in steps(path))
+    return list(walk(starts, follow, stop=lambda place: not os.path.islink(place)))
+
+
+def _unfollowed(path: PathLike) -> str:
     """The real place of the entry itself, even if that is a link."""
     parent, name = os.path.split(PurePath(path))
     return os.path.normpath(os.path.join(os.path.realpath(parent), name))

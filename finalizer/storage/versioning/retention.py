@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from itertools import islice
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
+from finalizer.base.walk import walk
 from finalizer.storage import plain_exports, scratch
 from finalizer.storage.files import is_local, list_folder, remove_tree
 from finalizer.storage.links import holds, places_behind, places_linked_from
@@ -36,27 +38,23 @@ def remove_old_versions(
         return
     old = [path for number, path in models if oldest_kept is not None and number < oldest_kept]
     with locked(export_base):
-        needed = _spare_needed(export_base, old, spare)
-        for path in old:
-            _try_to_remove(path)
+        needed = _needed_places(export_base, old, spare)
+        _remove_unneeded(old, needed)
         left = list_versions(export_base)
         names = {plain_export_name(path, number) for number, path in left}
-        for path in plain_exports.unused(export_base, dict(left), names):
-            if not any(holds(path, place) for place in needed):
-                _try_to_remove(path)
+        _remove_unneeded(plain_exports.unused(export_base, dict(left), names), needed)
 
 
-def _spare_needed(export_base: str, old: list[str], spare: tuple[str, ...]) -> list[str]:
-    """Takes out of `old` what `spare` or a link in the base leads to. Returns all such places."""
-    places = [place for path in spare for place in places_behind(path)]
+def _needed_places(export_base: str, old: list[str], spare: tuple[str, ...]) -> list[str]:
+    """What `spare` or a link in the base leads to. An old version among those keeps its own too."""
+    behind = functools.cache(places_behind)
+    places = [place for path in spare for place in behind(path)]
     for name in list_folder(export_base) if is_local(export_base) else ():
         if (path := os.path.join(export_base, name)) not in old and not scratch.is_scratch(name):
-            places += places_behind(path) if is_saved_model(path) else places_linked_from(path)
-    for place in places:  # Grows while it is read.
-        for version in [each for each in old if holds(each, place)]:
-            old.remove(version)
-            places += places_behind(version)
-    return places
+            places += behind(path) if is_saved_model(path) else places_linked_from(path)
+    return list(
+        walk(places, lambda at: (p for each in old if holds(each, at) for p in behind(each)))
+    )
 
 
 def remove_broken_uploads(export_base: str) -> None:
@@ -73,14 +71,16 @@ def remove_broken_uploads(export_base: str) -> None:
                     remove_tree(path)
 
 
-def _try_to_remove(path: str) -> None:
-    try:
-        _remove(path)
-    except (FileNotFoundError, tf.errors.NotFoundError):
-        return  # Someone else removed it.
-    except (OSError, tf.errors.OpError) as error:
-        cause = getattr(error, "strerror", error)
-        log.warning("The new version is published, but %s was not removed: %s", path, cause)
+def _remove_unneeded(paths: Iterable[str], needed: list[str]) -> None:
+    for path in paths:
+        try:
+            if not any(holds(path, place) for place in needed):
+                _remove(path)
+        except (FileNotFoundError, tf.errors.NotFoundError):
+            continue  # Someone else removed it.
+        except (OSError, tf.errors.OpError) as error:
+            cause = getattr(error, "strerror", error)
+            log.warning("The new version is published, but %s was not removed: %s", path, cause)
 
 
 def _remove(version: str) -> None:
