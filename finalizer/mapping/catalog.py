@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from finalizer.storage.versioning.versions import list_models
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_AVERAGE = "/ExponentialMovingAverage"
 _COUNTERS = ("global_step", "save_counter")
 # A name-based checkpoint does not say which tensors are slots. Optimizers name them like this.
 _OPTIMIZER_SEGMENT = re.compile(
@@ -46,6 +47,9 @@ class Entry:
     is_optimizer_state: bool
     is_counter: bool
 
+    def is_called(self, name: str) -> bool:
+        return name in (self.name, self.path, self.key)
+
 
 def names_optimizer_state(name: str) -> bool:
     return any(_OPTIMIZER_SEGMENT.fullmatch(segment) for segment in name.split("/"))
@@ -59,6 +63,23 @@ def closest_names(name: str, known: Iterable[str]) -> str:
         candidates.update("/".join(segments[: end + 1]) for end in range(len(segments)))
     closest = difflib.get_close_matches(name, sorted(candidates), n=3, cutoff=0)
     return f"Closest names: {', '.join(closest)}." if closest else "It has no variables."
+
+
+def averaged_variables(entries: Sequence[Entry]) -> dict[str, str]:
+    """For the key of each moving average, the key of the variable that it follows."""
+    by_name = {entry.name: entry for entry in entries}
+    found = {}
+    for entry in entries:
+        if not entry.name.endswith(_AVERAGE):
+            continue
+        # The scope that was open when the average was made comes before the variable's name.
+        segments = entry.name.removesuffix(_AVERAGE).split("/")
+        for start in range(len(segments)):
+            variable = by_name.get("/".join(segments[start:]))
+            if variable and (variable.shape, variable.dtype) == (entry.shape, entry.dtype):
+                found[entry.key] = variable.key
+                break
+    return found
 
 
 def open_source(path: PathLike) -> CheckpointReader:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,18 +11,17 @@ from finalizer.base.errors import InputError
 from finalizer.mapping.assignable import ONLY_ONE_AXIS, shape_fits
 from finalizer.mapping.catalog import (
     Entry,
+    averaged_variables,
     closest_names,
     entries_of,
-    names_optimizer_state,
     open_source,
 )
+from finalizer.mapping.scopes import ScopeView, scope_views, why_no_match
 from finalizer.storage.files import as_path
 
 # Keys are paths. Mapping is invariant in its key, so a narrower type would reject dict[str, ...].
 Sources = Mapping[Any, Mapping[str, str | Sequence[str]]]
 
-_AVERAGE = "/ExponentialMovingAverage"
-_NAMINGS = ("name", "path", "key")
 _EXAMPLE = "{checkpoint: {source_scope: target_scope}}"
 
 
@@ -107,11 +105,11 @@ def make_plan(
     claimed: dict[str, Rule] = {}
     averaged = averaged_variables(targets)
     for rule in dict.fromkeys(rules):
-        target_views = _views(targets, rule.target, rule)
-        if not target_views and _views(unread, rule.target, rule):
+        target_views = scope_views(targets, rule.target, rule.include_optimizer)
+        if not target_views and scope_views(unread, rule.target, rule.include_optimizer):
             plan.problems.append(why_unread(rule.target))
         elif not target_views:
-            plan.problems.append(_no_match("The model", targets, rule.target))
+            plan.problems.append(why_no_match("The model", targets, rule.target))
         try:
             if rule.checkpoint not in opened:
                 reader = open_source(rule.checkpoint)
@@ -120,9 +118,9 @@ def make_plan(
             plan.problems.append(str(error))
             continue
         prefix, sources = opened[rule.checkpoint]
-        source_views = _views(sources, rule.source, rule)
+        source_views = scope_views(sources, rule.source, rule.include_optimizer)
         if not source_views:
-            plan.problems.append(_no_match(rule.checkpoint, sources, rule.source))
+            plan.problems.append(why_no_match(rule.checkpoint, sources, rule.source))
         if not source_views or not target_views:
             continue
         for source, target in _pair(rule, source_views, target_views, averaged, plan):
@@ -151,79 +149,10 @@ def why_unread(name: str) -> str:
     )
 
 
-def averaged_variables(entries: Sequence[Entry]) -> dict[str, str]:
-    """For the key of each moving average, the key of the variable that it follows."""
-    by_name = {entry.name: entry for entry in entries}
-    found = {}
-    for entry in entries:
-        if not entry.name.endswith(_AVERAGE):
-            continue
-        # The scope that was open when the average was made comes before the variable's name.
-        segments = entry.name.removesuffix(_AVERAGE).split("/")
-        for start in range(len(segments)):
-            variable = by_name.get("/".join(segments[start:]))
-            if variable and (variable.shape, variable.dtype) == (entry.shape, entry.dtype):
-                found[entry.key] = variable.key
-                break
-    return found
-
-
-def find_variables(entries: Sequence[Entry], name: str) -> list[Entry]:
-    """The entries that have exactly this name, path or key."""
-    return [entry for entry in entries if name in (entry.name, entry.path, entry.key)]
-
-
-@dataclass
-class _View:
-    """What lies in a scope under one way of naming, by the rest of the name."""
-
-    members: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))
-    left_out: list[Entry] = field(default_factory=list)
-
-
-def _views(entries: Sequence[Entry], scope: str, rule: Rule) -> list[_View]:
-    with_optimizer = rule.include_optimizer or names_optimizer_state(scope)
-    views: list[_View] = []
-    for naming in _NAMINGS:
-        view = _View()
-        for entry in entries:
-            rest = _below(getattr(entry, naming), scope)
-            if rest is None or (naming == "key" and rest):
-                continue
-            if rest and (entry.is_counter or (entry.is_optimizer_state and not with_optimizer)):
-                view.left_out.append(entry)
-            else:
-                view.members[rest].append(entry)
-        if view.members and all(view.members != other.members for other in views):
-            views.append(view)
-    return views
-
-
-def _below(name: str, scope: str) -> str | None:
-    """The rest of `name`, if `scope` is a run of whole segments at its start."""
-    if name == scope:
-        return ""
-    if not scope:
-        return name
-    return name[len(scope) + 1 :] if name.startswith(f"{scope}/") else None
-
-
-def _no_match(owner: str, entries: Sequence[Entry], scope: str) -> str:
-    names = [name for entry in entries for name in (entry.name, entry.path)]
-    if any(_below(name, scope) is not None for name in names):
-        return (
-            f"{owner} has only optimizer state or a step counter in {scope!r}. Name a variable in "
-            "full, or pass include_optimizer=True (--include-optimizer)."
-        )
-    weights = [entry for entry in entries if not entry.is_optimizer_state]
-    names = [name for entry in weights for name in (entry.name, entry.path)]
-    return f"{owner} has no variable or scope {scope!r}. {closest_names(scope, names)}"
-
-
 def _pair(
     rule: Rule,
-    source_views: list[_View],
-    target_views: list[_View],
+    source_views: list[ScopeView],
+    target_views: list[ScopeView],
     averaged: Mapping[str, str],
     plan: LoadPlan,
 ) -> list[tuple[Entry, Entry]]:
@@ -263,7 +192,7 @@ def _pair(
     return pairs
 
 
-def _unique_pairs(sources: _View, targets: _View) -> list[tuple[Entry, Entry]]:
+def _unique_pairs(sources: ScopeView, targets: ScopeView) -> list[tuple[Entry, Entry]]:
     return [
         (sources.members[rest][0], entries[0])
         for rest, entries in targets.members.items()

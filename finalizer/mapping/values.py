@@ -9,8 +9,8 @@ import numpy as np
 
 from finalizer.base.errors import InputError
 from finalizer.mapping.assignable import fit_value
-from finalizer.mapping.catalog import Entry, closest_names
-from finalizer.mapping.rules import LoadPlan, averaged_variables, find_variables, why_unread
+from finalizer.mapping.catalog import Entry, averaged_variables, closest_names
+from finalizer.mapping.rules import LoadPlan, why_unread
 from finalizer.runtime.session import Arrays
 from finalizer.storage.checkpoints import CheckpointReader
 
@@ -30,8 +30,8 @@ def fit_values(
     given: Arrays = {}
     for name, value in values.items():
         wanted = str(name).removesuffix(":0")
-        found = find_variables(targets, wanted)
-        if not found and find_variables(unread, wanted):
+        found = [entry for entry in targets if entry.is_called(wanted)]
+        if not found and any(entry.is_called(wanted) for entry in unread):
             plan.problems.append(why_unread(wanted))
         elif not found:
             known = [each for entry in targets for each in (entry.name, entry.path)]
