@@ -8,21 +8,18 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from finalizer.base.casting import Misfit, cast
 from finalizer.base.errors import InputError
 from finalizer.inputs.raw import RawRequest, Slot, Target
-
-Request = dict[str, NDArray[Any]]
+from finalizer.runtime.session import Array, Arrays
 
 
 def fit_requests(
     requests: Sequence[RawRequest], targets: Mapping[str, Target]
-) -> dict[str, list[Request]]:
+) -> dict[str, list[Arrays]]:
     if not targets:
         raise InputError("The model has no signature to give inputs to.")
-    fitted: dict[str, list[Request]] = {}
+    fitted: dict[str, list[Arrays]] = {}
     for raw in requests:
         if raw.signature is not None and raw.signature not in targets:
             raise InputError(
@@ -52,7 +49,7 @@ def _explained(raw: RawRequest, misfits: Mapping[str, Misfit]) -> str:
     return f"{where}: {misfit} (signature {name!r}). Correct the inputs."
 
 
-def _fit(raw: RawRequest, target: Target) -> Request:
+def _fit(raw: RawRequest, target: Target) -> Arrays:
     values = raw.values(target) if callable(raw.values) else raw.values
     required = [key for key, slot in target.items() if not slot.has_default]
     if not isinstance(values, Mapping):
@@ -72,7 +69,7 @@ def _fit(raw: RawRequest, target: Target) -> Request:
     return {key: _fit_value(key, named[key], slot) for key, slot in target.items() if key in named}
 
 
-def _fit_value(name: str, value: Any, slot: Slot) -> NDArray[Any]:
+def _fit_value(name: str, value: Any, slot: Slot) -> Array:
     array, declared = cast(name, value, slot.dtype), slot.shape
     if declared is not None and (
         array.ndim != len(declared)

@@ -42,8 +42,9 @@ class RawRequest:
     row_name: Callable[[int], str] | None = None  # Where a row of the batch came from.
 
 
-def too_large(where: str, limit: int) -> str:
-    return f"{where} holds more than the limit of {limit >> 20} MiB. A few requests are enough."
+def refuse_larger(where: str, size: int, limit: int, fix: str = "Give fewer requests.") -> None:
+    if size > limit:
+        raise InputError(f"{where} holds more than the limit of {limit >> 20} MiB. {fix}")
 
 
 def refuse_more(where: str, count: int, limit: int, what: str) -> None:

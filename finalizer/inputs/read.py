@@ -1,10 +1,10 @@
-"""Requests from files and from Python values. The text parsers do not need TensorFlow."""
+"""Requests from files and from Python values."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from finalizer.inputs.fitting import fit_requests
 from finalizer.inputs.formats.detect import read_file
 from finalizer.inputs.python_values import python_requests
 from finalizer.inputs.raw import Slot, Target
-
-if TYPE_CHECKING:
-    from finalizer.runtime.meta_graph import Signature
-    from finalizer.runtime.session import Arrays
+from finalizer.runtime.meta_graph import Signature
+from finalizer.runtime.session import Arrays
 
 
 def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> dict[str, list[Arrays]]:

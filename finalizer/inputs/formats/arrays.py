@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import FORMATS, MAX_BYTES, MAX_STRINGS, refuse_more, too_large
+from finalizer.inputs.raw import FORMATS, MAX_BYTES, MAX_STRINGS, refuse_larger, refuse_more
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
 _MAX_ARRAYS = 10_000
@@ -23,8 +23,7 @@ def read_npz(path: str, content: bytes) -> Any:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = archive.infolist()
             refuse_more(path, len(members), _MAX_ARRAYS, "arrays")
-            if sum(member.file_size for member in members) > MAX_BYTES:
-                raise InputError(too_large(path, MAX_BYTES))
+            refuse_larger(path, sum(member.file_size for member in members), MAX_BYTES)
             if not members or not all(member.filename.endswith(".npy") for member in members):
                 raise InputError(
                     f"{path} is a zip file, but not of NumPy arrays. Save a spreadsheet as CSV. "
@@ -52,8 +51,7 @@ def read_npy(where: str, content: bytes) -> Any:
                 "Save strings with dtype=str or dtype=bytes, and a dict with np.savez(**arrays)."
             )
         count = math.prod(filter(None, shape))  # An empty array still has its rows.
-        if count * max(dtype.itemsize, 1) > MAX_BYTES:
-            raise InputError(too_large(where, MAX_BYTES))
+        refuse_larger(where, count * max(dtype.itemsize, 1), MAX_BYTES)
         if dtype.kind in "SU":
             refuse_more(where, count, MAX_STRINGS, "strings")
         file.seek(0)

@@ -56,9 +56,8 @@ def _data_rows(path: str, content: bytes, header: Header) -> Iterator[Row]:
     has_numbers = not header.is_text or is_above_numbers(path, content, header)
     takes_empty = header.is_text and (width == 1 or not has_numbers)
     lines = read_lines(content) if takes_empty and width == 1 else ()
-    spaces = {
-        line for line, text in enumerate(lines, 1) if text.isspace()
-    }  # They parse as "" does.
+    # A line of spaces parses as "" does.
+    spaces = {line for line, text in enumerate(lines, 1) if text.isspace()}
     rows = read_rows(path, content, header.delimiter, first=header.line)
     blank, doubtful, last = [], [], 0
     for line, cells in itertools.islice(rows, 1, None):

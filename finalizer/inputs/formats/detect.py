@@ -11,13 +11,23 @@ import zlib
 from collections.abc import Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.inputs.formats.arrays import read_npy, read_npz
 from finalizer.inputs.formats.csv_table import table_request
 from finalizer.inputs.formats.json_requests import json_requests
 from finalizer.inputs.formats.tfrecord import is_records, record_requests
-from finalizer.inputs.raw import FORMATS, MAX_BYTES, MAX_TEXT_BYTES, RawRequest, Target, too_large
+from finalizer.inputs.raw import (
+    FORMATS,
+    MAX_BYTES,
+    MAX_TEXT_BYTES,
+    RawRequest,
+    Target,
+    refuse_larger,
+)
+from finalizer.runtime.session import error_text
+from finalizer.storage.files import as_path, is_local, refuse_dangling_link
 
 
 def read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
@@ -43,36 +53,17 @@ def read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
 
 
 def _content(path: str) -> bytes:
-    if "://" in path:
-        return _remote_content(path)
     try:
-        with open(path, "rb") as file:
-            # A pipe has no size, so the read is bounded too.
-            is_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-            content = b"" if is_large else file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        from finalizer.storage.files import refuse_dangling_link
-
+        with open(path, "rb") if is_local(path) else tf.io.gfile.GFile(as_path(path), "rb") as file:
+            size = os.path.getsize(path) if is_local(path) else tf.io.gfile.stat(path).length
+            refuse_larger(path, size, MAX_BYTES)
+            content = file.read(MAX_BYTES + 1)  # A pipe has no size, so the read is bounded too.
+    except (OSError, ValueError, tf.errors.OpError) as error:
         refuse_dangling_link(path)
-        cause = getattr(error, "strerror", error)
+        cause = getattr(error, "strerror", None) or error_text(error).rstrip(".")
         raise InputError(f"Cannot read the inputs {path}: {cause}. Pass a file's path.") from None
-    if is_large or len(content) > MAX_BYTES:
-        raise InputError(too_large(path, MAX_BYTES))
+    refuse_larger(path, len(content), MAX_BYTES)
     return content
-
-
-def _remote_content(path: str) -> bytes:
-    import tensorflow as tf
-
-    from finalizer.storage.files import as_path
-
-    try:
-        with tf.io.gfile.GFile(as_path(path), "rb") as file:
-            if file.size() > MAX_BYTES:
-                raise InputError(too_large(path, MAX_BYTES))
-            return file.read()
-    except tf.errors.OpError as error:
-        raise InputError(f"Cannot read the inputs {path}: {error.message}") from None
 
 
 def _decompressed(path: str, content: bytes) -> bytes:
@@ -88,8 +79,7 @@ def _decompressed(path: str, content: bytes) -> bytes:
                 raise EOFError("it is truncated")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is compressed, and damaged ({error}). Write it again.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(too_large(path, MAX_BYTES))
+    refuse_larger(path, len(content), MAX_BYTES)
     return content
 
 
@@ -103,8 +93,7 @@ def _is_zlib_records(content: bytes) -> bool:
 
 
 def _text(path: str, content: bytes) -> str:
-    if len(content) > MAX_TEXT_BYTES:
-        raise InputError(f"{too_large(path, MAX_TEXT_BYTES)} Large arrays belong in an .npz file.")
+    refuse_larger(path, len(content), MAX_TEXT_BYTES, "Give fewer requests, or use an .npz file.")
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, UTF-16 or UTF-32.
     except UnicodeDecodeError as error:

@@ -13,6 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from finalizer.base.casting import MAX_DEPTH, TOO_DEEP, Misfit
 from finalizer.base.errors import InputError
@@ -42,9 +43,8 @@ def json_requests(path: str, text: str) -> list[RawRequest]:
         document = documents[0][1]
         if _is_request(document):
             return [_request(path, document)]
-        if isinstance(document, list) and document and _is_request(document[0]):
-            refuse_more(path, len(document), MAX_REQUESTS, "requests")
         if isinstance(document, list) and document and all(map(_is_request, document)):
+            refuse_more(path, len(document), MAX_REQUESTS, "requests")
             return [_request(f"{path}, request {n}", each) for n, each in enumerate(document, 1)]
         is_rows = isinstance(document, list) and any(isinstance(row, dict) for row in document)
         if path.lower().endswith((".jsonl", ".ndjson")) and not is_rows:
@@ -150,7 +150,6 @@ def _rows(
 ) -> RawRequest:
     if not rows:
         raise InputError(f"{where} holds no request. Put at least one in it.")
-
     refuse_more(where, len(rows), MAX_ROWS, "rows")
 
     def columns(target: Target) -> Any:
@@ -172,8 +171,6 @@ def _rows(
 
 def _serialized(where: str, features: dict[str, Any]) -> bytes:
     """As in the REST API, a feature is a float if it is written with a point or an exponent."""
-    import tensorflow as tf
-
     example = tf.train.Example()
     for key, value in features.items():
         items = value if isinstance(value, list) else [value]
@@ -182,8 +179,7 @@ def _serialized(where: str, features: dict[str, Any]) -> bytes:
             continue  # With no kind, it suits a parser of any dtype.
         try:
             if all(isinstance(item, str | bytes) for item in items):
-                encoded = [item.encode() if isinstance(item, str) else item for item in items]
-                feature.bytes_list.value.extend(encoded)
+                feature.bytes_list.value.extend(list(map(tf.compat.as_bytes, items)))
             elif all(isinstance(item, int) for item in items):
                 feature.int64_list.value.extend(map(int, items))
             else:

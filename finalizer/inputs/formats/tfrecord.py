@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -20,8 +21,8 @@ from finalizer.inputs.raw import (
     MAX_ROWS,
     RawRequest,
     Target,
+    refuse_larger,
     refuse_more,
-    too_large,
 )
 from finalizer.serving.protocol.codec import decode
 
@@ -43,17 +44,15 @@ def record_requests(path: str, content: bytes) -> list[RawRequest]:
     records = _records(path, content)
     if _logged_request(records[0]) is not None:
         refuse_more(path, len(records), MAX_REQUESTS, "requests")
-        if sum(map(_decoded_bytes, records)) > MAX_BYTES:
-            raise InputError(too_large(path, MAX_BYTES))
+        refuse_larger(path, sum(map(_decoded_bytes, records)), MAX_BYTES)
         return [_from_log(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     examples = [_example(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     requests = []
     for start in range(0, len(records), _BATCH):
         batch = slice(start, start + _BATCH)
         rows = [f"record {number + 1}" for number in range(len(records))[batch]]
-        requests.append(
-            RawRequest(path, _ExampleBatch(records[batch], examples[batch]), None, rows.__getitem__)
-        )
+        values = functools.partial(_example_batch, records[batch], examples[batch])
+        requests.append(RawRequest(path, values, None, rows.__getitem__))
     return requests
 
 
@@ -120,28 +119,25 @@ def _example(where: str, record: bytes) -> Any:
     return example.context.feature
 
 
-class _ExampleBatch:
+def _example_batch(records: list[bytes], examples: list[Any], target: Target) -> Any:
     """Serialized for a signature that parses them; by feature for one whose inputs they name."""
+    required = [key for key, slot in target.items() if not slot.has_default]
+    absent = [key for key in required if key not in examples[0]]
+    if required and not absent:
+        return {key: _column(examples, key, target[key].shape) for key in required}
+    if any(slot.dtype != object for slot in target.values()):
+        raise Misfit(f"the examples lack the features {absent}", names_fit=False)
+    return records
 
-    def __init__(self, records: list[bytes], features: list[Any]) -> None:
-        self._records, self._features = records, features
 
-    def __call__(self, target: Target) -> Any:
-        required = [key for key, slot in target.items() if not slot.has_default]
-        if not required or any(key not in self._features[0] for key in required):
-            if any(slot.dtype != object for slot in target.values()):
-                absent = [key for key in required if key not in self._features[0]]
-                raise Misfit(f"the examples lack the features {absent}", names_fit=False)
-            return self._records
-        return {key: self._column(key, target[key].shape) for key in required}
-
-    def _column(self, key: str, shape: tuple[int | None, ...] | None) -> Any:
-        rows = []
-        for row, features in enumerate(self._features):
-            kind = features[key].WhichOneof("kind") if key in features else None
-            values = np.array(list(getattr(features[key], kind).value) if kind else [], object)
-            try:
-                rows.append(values.reshape([s or -1 for s in shape[1:]] if shape else -1).tolist())
-            except ValueError:
-                raise Misfit(f"feature {key!r} has {values.size} values", row=row) from None
-        return rows
+def _column(examples: list[Any], key: str, shape: tuple[int | None, ...] | None) -> Any:
+    rows = []
+    for row, features in enumerate(examples):
+        kind = features[key].WhichOneof("kind") if key in features else None
+        values = np.array(list(getattr(features[key], kind).value) if kind else [], object)
+        try:
+            rows.append(values.reshape([s or -1 for s in shape[1:]] if shape else -1).tolist())
+        except ValueError:
+            problem = f"feature {key!r} has {values.size} values, but the input's shape is {shape}"
+            raise Misfit(problem, row=row) from None
+    return rows

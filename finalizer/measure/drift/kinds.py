@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,9 @@ _EMBEDDING_WIDTH = 16
 
 @dataclass(frozen=True)
 class Kind:
-    """`own` measures are the telling ones. `derived` ones can be taken too.
+    """`own` measures are its main ones. `derived` ones can be computed from it too.
 
-    `has_no_classes` is for an embedding that is known by more than its width, as logits may be.
+    `has_no_classes` marks an embedding known by its name or by --kind: wide logits look like one.
     """
 
     name: str
@@ -47,10 +48,8 @@ def kind_of(name: str, answers: Sequence[Array], ranks: bool, chosen: str | None
     """`answers` are in rows, none empty. `ranks` says whether the signature has a top-k op."""
     kind = chosen or _guess(name, answers, ranks)
     if kind == "labels":
-        derived: dict[str, RowMeasure] = {"overlap": measures.overlap}
-        return Kind(
-            kind, {"agreement": measures.agreement}, derived if _are_id_lists(answers) else {}
-        )
+        derived: dict[str, Any] = {"overlap": measures.overlap} if _are_id_lists(answers) else {}
+        return Kind(kind, {"agreement": measures.agreement}, derived)
     if kind == "top-k":
         first = _on(measures.agreement, lambda ids: ids[..., :1])
         return Kind(kind, {"overlap": measures.overlap}, {"agreement": first})
@@ -76,13 +75,12 @@ def _numeric_kind(kind: str, answers: Sequence[Array]) -> Kind:
         derived["overlap"] = _on(measures.overlap, measures.best_ids)
     if kind == "embedding":
         return Kind(kind, {"cosine": measures.cosine, "drift": drift}, derived)
+    if width > 1:
+        derived["cosine"] = measures.cosine
     if kind == "probabilities":
         derived.pop("agreement", None)
-        derived |= {"cosine": measures.cosine} if width > 1 else {}
         return Kind(kind, {"drift": measures.moved_mass if width > 1 else drift, **best}, derived)
-    return Kind(
-        kind, {"drift": drift}, derived | ({"cosine": measures.cosine} if width > 1 else {})
-    )
+    return Kind(kind, {"drift": drift}, derived)
 
 
 def _guess(name: str, answers: Sequence[Array], ranks: bool) -> str:

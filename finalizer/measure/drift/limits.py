@@ -38,14 +38,15 @@ def set_limits(outputs: list[ReferenceOutput], thresholds: Thresholds) -> None:
 def _covered(
     outputs: list[ReferenceOutput], able: list[ReferenceOutput], measure: str
 ) -> list[ReferenceOutput]:
-    """By a bare number: all that can be measured, but for the "best class" of a sure embedding."""
+    """What a threshold with no output name applies to: all it can, but an embedding's argmax."""
     meaningful = [each for each in able if measure in each.kind.own or not each.kind.has_no_classes]
-    if not any(each.sources.has_weights for each in outputs):
+    if not _has_weights(outputs):
         return meaningful or able
-    return next(
-        (group for group in (meaningful, able) if any(each.sources.has_weights for each in group)),
-        [],
-    )
+    return next(filter(_has_weights, (meaningful, able)), [])
+
+
+def _has_weights(outputs: list[ReferenceOutput]) -> bool:
+    return any(each.sources.has_weights for each in outputs)
 
 
 def _suits_none(outputs: list[ReferenceOutput], measure: str, name: str) -> InputError:

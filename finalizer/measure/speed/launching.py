@@ -45,13 +45,11 @@ class Launcher:
         exported_by = model.meta_graph.meta_info_def.tensorflow_version
         [chosen] = choose_servers(server, image, exported_by)
         self.is_embedded = not isinstance(chosen, ExternalServer)
-        # In this process it would share memory, and Python's lock, with the clients.
-        arguments = ["-m", "finalizer", "serve", *(f"--import={each}" for each in imports)]
-        self._server = (
-            chosen
-            if isinstance(chosen, ExternalServer)
-            else BinaryServer(sys.executable, *arguments)
-        )
+        if not isinstance(chosen, ExternalServer):
+            # In this process it would share memory, and Python's lock, with the clients.
+            arguments = ["-m", "finalizer", "serve", *(f"--import={each}" for each in imports)]
+            chosen = BinaryServer(sys.executable, *arguments)
+        self._server = chosen
 
     @contextlib.contextmanager
     def serve(

@@ -6,7 +6,8 @@ import collections
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from finalizer.base.progress import track
 from finalizer.measure.speed.report import Profile
@@ -35,11 +36,12 @@ def profile_of(model: SavedModel, workload: Workload, seconds: float) -> Profile
                 traces.append([node for node in nodes if node[1] not in _CONTAINERS])
     # Each node's own median, since an interruption hits another node in every trace.
     by_node = _median_ms(traces)
-    return Profile(
-        sum(by_node.values()),
-        _grouped(by_node, lambda name, _: layer_of(name)),
-        _grouped(by_node, lambda _, op: op),
-    )
+    layers: Any = collections.Counter()
+    ops: Any = collections.Counter()
+    for (node, op), milliseconds in by_node.items():
+        layers[layer_of(node)] += milliseconds
+        ops[op] += milliseconds
+    return Profile(sum(by_node.values()), dict(layers.most_common()), dict(ops.most_common()))
 
 
 def layer_of(node: str) -> str:
@@ -60,12 +62,3 @@ def _median_ms(traces: Sequence[Sequence[tuple[str, str, float]]]) -> dict[tuple
         for name, op, seconds in nodes:
             totals[name, op][number] += 1000 * max(seconds, 0)
     return {node: statistics.median(times) for node, times in totals.items()}
-
-
-def _grouped(
-    by_node: dict[tuple[str, str], float], group_of: Callable[[str, str], str]
-) -> dict[str, float]:
-    totals: dict[str, float] = collections.defaultdict(float)
-    for node, milliseconds in by_node.items():
-        totals[group_of(*node)] += milliseconds
-    return dict(sorted(totals.items(), key=lambda item: -item[1]))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from finalizer.base.units import size_text
 from finalizer.measure.speed.report import BenchReport, Latency, Sweep, Trial
@@ -62,16 +61,13 @@ def latency_table(report: BenchReport) -> Table:
 
 
 def cost_table(report: BenchReport) -> Table:
-    def cell(value: Any, text: Callable[[Any], str]) -> str:
-        return "-" if value is None else text(value)
-
     return [["", "Ready after", "First request", "Server memory", "On disk", "Name"]] + [
         [
             side,
-            cell(each.ready_seconds, lambda seconds: f"{seconds:.1f} s"),
+            "-" if each.ready_seconds is None else f"{each.ready_seconds:.1f} s",
             f"{number(each.first_request_ms)} ms",
-            cell(each.memory_bytes, size_text),
-            cell(each.disk_bytes, size_text),
+            "-" if each.memory_bytes is None else size_text(each.memory_bytes),
+            "-" if each.disk_bytes is None else size_text(each.disk_bytes),
             each.name,
         ]
         for side, each in report.sides.items()
