@@ -18,7 +18,7 @@ def fit_requests(
     requests: Sequence[RawRequest], targets: Mapping[str, Target]
 ) -> dict[str, list[Arrays]]:
     if not targets:
-        raise InputError("The model has no signature to give inputs to.")
+        raise InputError("The model has no signature, so it takes no inputs. Export it with one.")
     fitted: dict[str, list[Arrays]] = {}
     for raw in requests:
         if raw.signature is not None and raw.signature not in targets:
@@ -55,7 +55,7 @@ def _fit(raw: RawRequest, target: Target) -> Arrays:
     if not isinstance(values, Mapping):
         sole = required or list(target)
         if len(sole) != 1:
-            raise Misfit(f"the values have no name, but {_listed(target)}", names_fit=False)
+            raise Misfit(f"the values name no input, and {_listed(target)}", names_fit=False)
         values = {sole[0]: values}
     named: dict[str, Any] = {}
     for given, value in values.items():

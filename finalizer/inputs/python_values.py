@@ -23,7 +23,7 @@ def _holds_requests(value: Any) -> bool:
 def _requests(group: Any, signature: str | None) -> Iterator[RawRequest]:
     where = "inputs" if signature is None else f"inputs[{signature!r}]"
     if isinstance(group, list | tuple) and not group:
-        raise InputError(f"{where} holds no request. Give one, or pass None to have them made.")
+        raise InputError(f"{where} holds no request. Give one, or pass None to generate them.")
     if isinstance(group, list | tuple) and _holds_requests(group):
         for index, request in enumerate(group):
             yield RawRequest(f"{where}[{index}]", _in_parts(request), signature)

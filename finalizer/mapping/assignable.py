@@ -11,7 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.runtime.session import Array
 
-ONLY_ONE_AXIS = "Only the dimension that ids index may differ, and it cannot be empty"
+ONLY_ONE_AXIS = "Only the dimension that ids index may change size, and it cannot be empty"
 
 
 def shape_fits(given: tuple[int, ...], shape: tuple[int, ...], may_resize: bool) -> bool:

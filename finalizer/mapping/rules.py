@@ -126,8 +126,8 @@ def make_plan(
         for source, target in _pair(rule, source_views, target_views, averaged, plan):
             if (rival := claimed.setdefault(target.key, rule)) != rule:
                 plan.problems.append(
-                    f"{target.path} is mapped twice, an overlap: by {rival} and by {rule}. "
-                    "Narrow one of them."
+                    f"{target.path} is mapped twice: {rival} and {rule} overlap. "
+                    "Give one of them a smaller scope."
                 )
             plan.problems += _misfits(rule, source, target, may_resize)
             plan.loads[target.key] = Load(
@@ -184,7 +184,7 @@ def _pair(
             plan.left_alone |= {entry.key: f"not in {rule.checkpoint}" for entry in entries}
         elif entries[0].key not in averaged or not pairs:
             known = [f"{rule.source}/{each}".strip("/") for each in sources.members]
-            fix = "Map narrower scopes, or pass allow_missing=True (--allow-missing)."
+            fix = "Map smaller scopes, or pass allow_missing=True (--allow-missing)."
             plan.problems.append(
                 f"{entries[0].path} has no match: {rule.checkpoint} has no variable {wanted!r}. "
                 f"{closest_names(wanted, known)} {fix if pairs else 'Check both scopes.'}"

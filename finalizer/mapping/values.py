@@ -42,7 +42,7 @@ def fit_values(
             paths = ", ".join(entry.path for entry in found)
             plan.problems.append(f"{name} is ambiguous. Use one of these paths: {paths}.")
         elif found[0].key in plan.loads or found[0].key in given:
-            plan.problems.append(f"{name} is given twice, an overlap. Load it or set it, once.")
+            plan.problems.append(f"{name} is given twice: its sources overlap. Give it once.")
         else:
             try:
                 given[found[0].key] = fit_value(value, found[0].shape, found[0].dtype, may_resize)

@@ -39,7 +39,7 @@ def generated_requests(model: SavedModel, names: Collection[str]) -> Requests:
     found = _requests_of(probes)
     if not found or len(found) < len(set(names)):
         causes = [f"{name}: {probe.skipped}" for name, probe in probes.items() if name not in found]
-        fix = "Give real ones with --inputs FILE (inputs=)."
+        fix = "Give real requests with --inputs FILE (inputs=)."
         raise InputError("\n".join([f"No request could be made for {model.folder}.", *causes, fix]))
     return found
 

@@ -62,8 +62,8 @@ class CheckpointReader:
         index, found = f"{self.prefix}.index", files.PATTERN_CHARACTERS.intersection(self.prefix)
         if found and tf.io.gfile.exists(index) and "Failed to find any matching" in str(error):
             return InputError(
-                f"Cannot read the checkpoint {self.prefix}: TensorFlow takes the {min(found)} in "
-                "its path for a pattern. Use a path without one."
+                f"Cannot read the checkpoint {self.prefix}: TensorFlow reads the {min(found)} in "
+                "its path as a glob pattern. Use a path without one."
             )
         cause = str(getattr(error, "message", error)).strip().splitlines()
         cause = [line for line in cause if line.strip() and not line.startswith("Graph exec")]

@@ -57,7 +57,7 @@ def _check_name(path: str) -> None:
             f"The name {path!r} is not UTF-8, as TensorFlow needs. Rename it."
         ) from None
     if b"\0" in encoded:
-        raise InputError(f"The name {path!r} holds a NUL character. Remove it.")
+        raise InputError(f"The name {path!r} has a NUL character. Remove it.")
     longest = max(map(len, encoded.replace(os.sep.encode(), b"/").split(b"/")))
     if is_local(path) and (longest > _NAME_BYTES or len(encoded) > _PATH_BYTES):
         raise InputError(
@@ -87,8 +87,8 @@ def check_destination(path: str) -> None:
     refuse_dangling_link(path)
     if found := PATTERN_CHARACTERS.intersection(whole):
         raise InputError(
-            f"Nothing could load weights from {whole}: TensorFlow takes the {min(found)} in it "
-            "for a pattern. Choose a path without one."
+            f"A model in {whole} could not be loaded: TensorFlow reads the {min(found)} in its "
+            "path as a glob pattern. Choose a path without one."
         )
 
 
@@ -110,7 +110,9 @@ def _files_below(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     try:
         names = list_folder(folder)
     except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read {folder}: {error.strerror}. Check its permissions."
+        ) from error
     for path in (os.path.join(folder, name) for name in names):
         _check_name(path)
         if tf.io.gfile.isdir(path):
@@ -207,7 +209,7 @@ def staging_folder(parent: str, label: str | None = None) -> Iterator[str]:
             staging = stack.enter_context(scratch.claimed_folder(whole))
         except OSError as error:
             raise InputError(
-                f"Cannot write in {parent}: {error.strerror}. Choose a folder that can be written."
+                f"Cannot write in {parent}: {error.strerror}. Choose a writable folder."
             ) from error
         stack.callback(remove_tree, staging)
         with shown_as(staging, label), writing_in(parent):

@@ -97,7 +97,7 @@ def read_proto(folder: str) -> Any:
             text_format.Parse(content.decode("utf-8-sig"), proto)
     except RecursionError:
         raise InputError(
-            f"{path} nests its messages too deeply to be a graph. Export the model again."
+            f"{path} nests its protobuf messages too deeply to be read. Export the model again."
         ) from None
     except (message.DecodeError, text_format.ParseError, UnicodeError, tf.errors.OpError) as error:
         raise InputError(

@@ -150,7 +150,7 @@ def test_a_limit_that_nothing_meets_writes_nothing(cli, exported, tmp_path, shor
     start = ("bench", exported("noisy"), "--server", "binary", "--seconds", 0.05)
     result = cli(*start, "--sweep", "--max-p99", 0.001, "--html", "page.html")
     assert result.exit_code == 1
-    assert "No setting held a p99 of 0.001 ms" in result.stderr
+    assert "No setting stayed within a p99 of 0.001 ms" in result.stderr
     assert "Batching was not tried: the output 'sample' changes" in result.stdout
     assert not list(tmp_path.iterdir())
 
@@ -185,10 +185,10 @@ def test_how_the_sweep_chooses(exported, monkeypatch, tuned, limit, best):
     ("answer", "inputs", "reason"),
     [
         (lambda x: x * 2, ROWS, ""),
-        (lambda x: x - tf.reduce_mean(x, 0), ROWS, "changes when requests are joined"),
-        (lambda x: tf.reduce_sum(x, 0), ROWS, "has no row for each row"),
+        (lambda x: x - tf.reduce_mean(x, 0), ROWS, "changes when requests are batched together"),
+        (lambda x: tf.reduce_sum(x, 0), ROWS, "does not have one row for each input row"),
         (lambda x: tf.reshape(x, [1, 4]), {"x": weights(1, 4)}, "two different rows"),
-        (lambda x: tf.reshape(x, [2, 4]), ROWS, "refuses another number of rows"),
+        (lambda x: tf.reshape(x, [2, 4]), ROWS, "refuses other batch sizes"),
         (lambda x: x, [ROWS, {"x": weights(2, 5)}], "differ in more than their first"),
     ],
 )

@@ -239,7 +239,7 @@ def test_the_command(cli, trainings, tmp_path):
         (["--min-overlap", "90"], "from 0 to 1"),
         (["--min-cosine", "high"], "takes a number"),
         (["--max-drift", "z=1"], "no output 'z'. The outputs are: serving_default/ids"),
-        (["--max-drift", "ids=1"], "suits no output 'ids'"),
+        (["--max-drift", "ids=1"], "applies to no output 'ids'"),
         (["--kind", "ids=list"], "one of scores"),
         (["--signature", "other"], "no signature 'other'"),
     ],

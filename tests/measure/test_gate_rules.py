@@ -83,7 +83,7 @@ def test_a_rare_class_that_is_never_the_best_any_more(compare):
     def serve(w, x):
         return {"p": tf.sigmoid(x @ w / np.linalg.norm(weights(4, 1)) - 1.8)}
 
-    with pytest.raises(finalizer.MismatchError, match="one class is the best") as failure:
+    with pytest.raises(finalizer.MismatchError, match="predicts the same class") as failure:
         compare(serve, lambda w: w / 4, width=1, min_agreement=0.9)
     assert not failure.value.report.failures
 
@@ -171,7 +171,7 @@ def signature(inputs=None, outputs=None, method="tensorflow/serving/classify", *
         ({"outputs": {"more": []}}, "a second output"),
         ({"method": "tensorflow/serving/predict"}, "its method"),
         ({"k": None}, "lost its default"),
-        ({"k": 6.0}, "another default"),
+        ({"k": 6.0}, "a different default"),
         ({"inputs": {"x": [None, None]}}, None),
         ({"inputs": {"x": None}, "outputs": {"y": None}}, None),
         ({"inputs": {"z": []}, "z": 1.0}, None),

@@ -61,7 +61,7 @@ def test_an_abandoned_staging_folder_leaves_nothing(tmp_path):
 
 def test_a_path_that_tensorflow_takes_for_a_pattern_is_named(tmp_path):
     write_checkpoint(prefix := str(tmp_path / "run [1]" / "ckpt"), TENSORS)
-    with pytest.raises(InputError, match="for a pattern"):
+    with pytest.raises(InputError, match="as a glob pattern"):
         CheckpointReader(prefix)
 
 

@@ -163,7 +163,7 @@ def columns_of(names: list[str], target: Target) -> dict[str, list[int]]:
             key, number = column
             numbers = found.setdefault(key, {})
             if numbers and (number is None or number in numbers or None in numbers):
-                raise Misfit(f"the column {name.strip()!r} gives input {key!r} a second time")
+                raise Misfit(f"the column {name.strip()!r} names input {key!r} a second time")
             numbers[number] = index
     columns = {}
     for key, numbers in found.items():
@@ -192,6 +192,6 @@ def warn_of_names(path: str, header: Header, targets: Collection[Target]) -> Non
     names = _filled(header.names)
     unused = [name for name in names if not any(_column(name, target) for target in targets)]
     if 0 < len(unused) < len(names):
-        log.warning("%s: no input is named %s, so that is not used.", path, ", ".join(unused))
+        log.warning("%s: no input is named %s, so that column is ignored.", path, ", ".join(unused))
     elif unused and header.is_text:
-        log.warning("%s: line %d names no input, but is taken for the header.", path, header.line)
+        log.warning("%s: line %d names no input, but is read as the header.", path, header.line)

@@ -79,7 +79,9 @@ def _data_rows(path: str, content: bytes, header: Header) -> Iterator[Row]:
         message = "%s: line %d is empty or repeats the header, and is read as text (%d in all)."
         log.warning(message, path, doubtful[0], len(doubtful))
     if takes_empty and width == 1 and blank and blank[0] < last:
-        log.warning('%s: line %d is blank, and left out. Write "" for empty text.', path, blank[0])
+        log.warning(
+            '%s: line %d is blank, so it is skipped. Write "" for empty text.', path, blank[0]
+        )
 
 
 def _wrong_width(path: str, line: int, count: int, header: Header) -> InputError:
@@ -173,7 +175,7 @@ def _json_cell(key: str, cell: str, row: int) -> Any:
     except RecursionError:
         raise Misfit(f"input {key!r} {TOO_DEEP}", row=row) from None
     except ValueError:
-        raise Misfit(f"input {key!r} has {cell[:60]!r}, which is no JSON list", row=row) from None
+        raise Misfit(f"input {key!r} has {cell[:60]!r}, not a JSON list", row=row) from None
 
 
 def _shaped(key: str, slot: Slot, table: NDArray[Any]) -> Any:

@@ -64,7 +64,7 @@ class DecimalMark:
             raise Misfit(f"{second!r} and {first!r} use different decimal marks", row=row)
         if self._doubt and not self._proofs:
             row, cell = self._doubt
-            message = f"{cell!r} may have a decimal mark or grouped digits. Write 1234 or 1.2340"
+            message = f"{cell!r} may have a decimal or a thousands separator. Write 1234 or 1.2340"
             raise Misfit(message, row=row)
         self._mark = next(iter(self._proofs), ".")
 

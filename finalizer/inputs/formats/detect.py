@@ -44,7 +44,7 @@ def read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
     if content.startswith(b"\x80") or name.endswith((".pkl", ".pickle")):
         raise InputError(f"{path} is a pickle, which is never loaded: it can run code. {FORMATS}")
     if name.endswith((".npy", ".npz", ".tfrecord", ".tfrecords")):
-        raise InputError(f"{path} is damaged, or not what its name says. {FORMATS}")
+        raise InputError(f"{path} is damaged, or its extension is wrong. {FORMATS}")
     text = _text(path, content)
     is_table = name.endswith((".csv", ".tsv")) or not re.match(r"\s*[\[{]", text)
     if is_table and not name.endswith((".json", ".jsonl", ".ndjson")):
@@ -105,5 +105,5 @@ def _text(path: str, content: bytes) -> str:
         ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: a NUL byte, which text does not hold. {FORMATS}")
+        raise InputError(f"{path}, line {line}: it has a NUL byte, so it is not text. {FORMATS}")
     return text.lstrip("\ufeff").rstrip("\x1a")

@@ -121,7 +121,7 @@ def _request(where: str, document: Any) -> RawRequest:
     fields = {matching_name(key, _ENVELOPE) or key: document[key] for key in keys}
     forms = [form for form in _FORMS if form in fields]
     if len(forms) != 1 or len(fields) < len(keys):
-        raise InputError(f"{where}: a request has exactly one of {', '.join(map(repr, _FORMS))}.")
+        raise InputError(f"{where}: a request needs exactly one of {', '.join(map(repr, _FORMS))}.")
     if unknown := [key for key in fields if key not in _ENVELOPE]:
         raise InputError(
             f"{where}: a request has no field {unknown[0]!r}. "
@@ -138,7 +138,7 @@ def _request(where: str, document: Any) -> RawRequest:
     if forms == ["examples"] and not isinstance(values[0], bytes | str):
         context = fields.get("context") or {}
         if not all(isinstance(each, dict) for each in (context, *values)):
-            raise InputError(f"{where}: each example, and the context, is an object of features.")
+            raise InputError(f"{where}: each example, and the context, must be a JSON object.")
         values = [
             _serialized(f"{where}, example {n}", context | e) for n, e in enumerate(values, 1)
         ]

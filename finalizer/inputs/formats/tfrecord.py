@@ -100,7 +100,7 @@ def _decoded_bytes(record: bytes) -> int:
 
 def _from_log(where: str, record: bytes) -> RawRequest:
     if (request := _logged_request(record)) is None:
-        raise InputError(f"{where}: it is no Predict, Classify or Regress log. Leave it out.")
+        raise InputError(f"{where}: it is not a Predict, Classify or Regress log. Remove it.")
     signature = request.model_spec.signature_name or "serving_default"
     if hasattr(request, "inputs"):
         return RawRequest(where, {k: decode(v) for k, v in request.inputs.items()}, signature)
@@ -115,7 +115,7 @@ def _example(where: str, record: bytes) -> Any:
     except DecodeError:
         example = None
     if example is None or (record and not example.ListFields()):
-        raise InputError(f"{where}: it is neither a tf.Example nor a PredictionLog.")
+        raise InputError(f"{where}: it is neither a tf.Example nor a PredictionLog. Remove it.")
     return example.context.feature
 
 

@@ -66,7 +66,9 @@ class Comparer:
         )
         self.requests = {name: each for name, each in self.requests.items() if name in answers}
         if not self.requests:
-            raise InputError(f"The reference itself {' '.join(refusals.values())} Correct them.")
+            raise InputError(
+                f"The reference itself {' '.join(refusals.values())} Correct the inputs."
+            )
         self._notes = [
             f"{name} was not compared: the reference {refusals.get(name, 'has no request for it.')}"
             for name in names or self._signatures
@@ -117,13 +119,13 @@ class Comparer:
                 report.outputs.append(output.compare(values))
                 report.problems += output.problems(values, has_live_scores=has_scores)
             elif output.has_collapsed(values, has_live_scores=has_scores):
-                report.problems.append(f"{output.label} has collapsed, on generated requests.")
+                report.problems.append(f"{output.label} has collapsed on generated requests.")
 
     def require(self, model: PathLike, label: str | None = None) -> CompareReport:
         """Like `compare`, but raises MismatchError if the gate fails."""
         report = self.compare(model, label)
         if report.verdict == "failed":
-            heading = f"The answers moved too far from those of {report.reference}."
+            heading = f"The outputs moved too far from those of {report.reference}."
             lines = [heading, *report.problems, *report.failures]
             raise MismatchError("\n".join(lines), report=report)
         return report
@@ -139,7 +141,7 @@ class Comparer:
         nodes = reachable_nodes(model.meta_graph.graph_def, self._signatures[name])
         ops, requests = {node.op for node in nodes}, (self.requests | self._spot_checks)[name]
         if any(map(is_random, ops)):
-            self._notes.append(f"{name} draws random numbers, so chance may be part of its change.")
+            self._notes.append(f"{name} draws random numbers, so some of its drift may be noise.")
         for key in answers[0]:
             rows = list(map(as_rows, (answer[key] for answer in answers), requests))
             if filled := [each for each in rows if each.size]:
@@ -149,7 +151,7 @@ class Comparer:
                 shapes = [answer[key].shape for answer in answers]
                 yield ReferenceOutput(name, key, kind, sources, requests, rows, shapes)
             else:
-                self._notes.append(f"{name}/{key} was not compared: the reference leaves it empty.")
+                self._notes.append(f"{name}/{key} was not compared: it is empty in the reference.")
 
 
 def _answers(model: SavedModel, requests: Answers, title: str) -> tuple[Answers, dict[str, str]]:

@@ -31,9 +31,9 @@ def breaking_changes(model: Signature | None, reference: Signature) -> Iterator[
             yield f"the input {key!r} has lost its default."
     for key in sorted(set(old.defaults) & set(new.defaults)):
         if old.defaults[key] != new.defaults[key]:
-            yield f"the input {key!r} has another default."
+            yield f"the input {key!r} has a different default."
     if old.method_name in _OWN_CALLS and new.method_name != old.method_name:
-        yield f"its method is {new.method_name!r}, not {old.method_name!r}."
+        yield f"its method name is {new.method_name!r}, not {old.method_name!r}."
 
 
 def _port_changes(side: str, model: Signature, reference: Signature) -> Iterator[str]:
@@ -46,7 +46,7 @@ def _port_changes(side: str, model: Signature, reference: Signature) -> Iterator
         elif _is_refused(old.shape, new.shape, is_input=side == "input"):
             yield f"the {side} {key!r} has the shape {list(new.shape)}, not {_text(old.shape)}."
     if len(before) == 1 and before.keys() < ports.keys():
-        yield f"it has a second {side}, and REST callers send or get a single one without its name."
+        yield f"it has a second {side}, which breaks REST callers: there a single one has no name."
 
 
 def _is_refused(old: Shape, new: Shape, *, is_input: bool) -> bool:

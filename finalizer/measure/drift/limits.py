@@ -56,7 +56,7 @@ def _suits_none(outputs: list[ReferenceOutput], measure: str, name: str) -> Inpu
     )
     which = "that the weights affect" if name == EVERY_OUTPUT else repr(name)
     return InputError(
-        f"{flag_of(measure)} suits no output {which} among those compared: {found or 'none'}. "
+        f"{flag_of(measure)} applies to no output {which} among those compared: {found or 'none'}. "
         "Use another threshold, name the output as OUTPUT=NUMBER, or correct an output's kind "
         "with --kind NAME=KIND."
     )

@@ -70,7 +70,7 @@ def ids_in(row: Array) -> list[object]:
 
 
 def best_class(scores: Array) -> Array:
-    """The largest score's place, or for a single probability, its side of one half."""
+    """The argmax, or for a single probability, whether it reaches one half."""
     return scores >= 0.5 if scores.shape[-1] == 1 else best_ids(scores, 1)
 
 

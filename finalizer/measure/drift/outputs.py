@@ -48,13 +48,13 @@ class ReferenceOutput:
         if change := changed_shape(self.shapes, answers, self.sources.ops):
             yield f"{self.label} {change}"
         if any(map(has_new_non_finite, self.answers, others)):
-            yield f"{self.label} has NaN or infinity that is new."
+            yield f"{self.label} has NaN or infinity where the reference has none."
         elif self.has_collapsed(answers, has_live_scores=has_live_scores):
-            yield f"{self.label} has collapsed: its answers no longer differ as the reference's do."
+            yield f"{self.label} has collapsed: unlike the reference's, it barely varies."
         elif "agreement" in self.limits and is_inexact(others[0]) and self.kind.name != "labels":
             old, new = ([best_class(a) for a in side if a.size] for side in (self.answers, others))
             if len(old) == len(new) and has_collapsed(old, new, least_rows=_TELLING_ROWS):
-                yield f"{self.label} has collapsed: one class is the best in all its rows."
+                yield f"{self.label} has collapsed: nearly every row predicts the same class."
 
     def has_collapsed(self, answers: Sequence[Array], *, has_live_scores: bool = False) -> bool:
         """Beside scores that vary, a few rows may lose a rare label in any training."""

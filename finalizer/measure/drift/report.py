@@ -34,7 +34,7 @@ class OutputComparison:
     """One output over all requests.
 
     `kind` is "scores", "probabilities", "embedding", "labels" or "top-k". `measures` holds those
-    of "drift", "cosine", "agreement" and "overlap" that suit it, the most telling first.
+    of "drift", "cosine", "agreement" and "overlap" that suit it, the main one first.
     """
 
     signature: str

@@ -19,24 +19,24 @@ def why_not_batched(client: Client, workload: Workload) -> str:
     """A batching server joins requests and cuts the answer up, without asking if that is right."""
     requests, name = workload.requests, workload.signature.name
     if not all(map(batch_size, requests)):
-        return "its inputs share no first dimension"
+        return "the inputs have no common batch dimension"
     if len({str(sorted((k, v.shape[1:]) for k, v in each.items())) for each in requests}) > 1:
         return "the requests differ in more than their first dimension"
     parts = (requests if len(requests) > 1 else in_batches(requests, 1))[:_JOINED_REQUESTS]
     if all(np.array_equal(part[key], parts[0][key]) for part in parts for key in part):
-        return "it takes two different rows to show that rows do not affect each other"
+        return "--inputs needs two different rows, to check that rows do not affect each other"
     joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     try:
         together = client.predict(joined, name)
         apart = [client.predict(part, name) for part in parts]
     except RequestError:
-        return "the model refuses another number of rows"
+        return "the model refuses other batch sizes"
     ends = np.cumsum([batch_size(part) or 0 for part in parts])
     for key, value in together.items():
         if value.shape[:1] != (ends[-1],):
-            return f"the output {key!r} has no row for each row of the request"
+            return f"the output {key!r} does not have one row for each input row"
         if not all(map(_is_same, np.split(value, ends[:-1]), (each[key] for each in apart))):
-            return f"the output {key!r} changes when requests are joined"
+            return f"the output {key!r} changes when requests are batched together"
     return ""
 
 

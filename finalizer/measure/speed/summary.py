@@ -24,7 +24,7 @@ def verdicts(report: BenchReport) -> Iterator[str]:
     if report.speedup:
         yield f"Latency against the reference: {report.speedup.as_speedup()}."
     else:
-        yield f"Latency: {number(model.p50_ms)} ms, and {number(model.p99_ms)} ms at p99."
+        yield f"Latency: {number(model.p50_ms)} ms at p50, {number(model.p99_ms)} ms at p99."
     if loaded:
         gain = f", {report.throughput_gain.as_speedup()}" if report.throughput_gain else ""
         yield f"With {loaded.clients} clients: {number(loaded.per_second)} requests/s{gain}."
@@ -40,16 +40,16 @@ def conditions(report: BenchReport) -> str:
 
 
 def cautions(report: BenchReport) -> Iterator[str]:
-    """What limits the trust that the figures deserve."""
+    """Why the figures may mislead."""
     measured = [*report.latencies.values(), *report.latencies_under_load.values()]
     if report.sweep and report.sweep.best and report.sweep.best.result:
         measured.append(report.sweep.best.result)
     if not report.on_tf_serving:
         yield "This is not TF Serving: the embedded server adds Python's time to each request."
     if any(each.requests < _FEW_REQUESTS for each in measured):
-        yield f"Fewer than {_FEW_REQUESTS} requests say little about p99. Raise --seconds."
+        yield f"p99 is unreliable with fewer than {_FEW_REQUESTS} requests. Raise --seconds."
     if any((each.client_cores or 0) > _BUSY_CLIENT_CORES for each in measured):
-        yield "The clients kept a core busy, so the server may manage more than they sent."
+        yield "The clients kept a CPU core busy, so they may be the bottleneck, not the server."
     for side, each in report.latencies_under_load.items():
         if each.failed:
             yield f"Under load, {each.failed:,} requests to the {side} failed. {each.first_error}"
@@ -88,7 +88,7 @@ def sweep_verdict(sweep: Sweep) -> str:
     if sweep.best is None or sweep.best.result is None:
         lowest = min((each.result.p99_ms for each in sweep.trials if each.result), default=None)
         seen = "" if lowest is None else f" The lowest in a short trial was {number(lowest)} ms."
-        return f"No setting held {limit}.{seen}"
+        return f"No setting stayed within {limit}.{seen}"
     result = sweep.best.result
     if sweep.gain and sweep.default:
         missed = "" if sweep.default.meets_limit else ", which miss the limit"

@@ -91,7 +91,7 @@ class Sweeper:
         return found
 
     def _confirm(self, finalist: Trial, default: Trial) -> None:
-        """The best of many short trials is partly luck, so it meets the defaults again."""
+        """The best of many short trials is partly luck, so it is timed beside the defaults."""
         log.info("Confirming %s", finalist.setting)
         # They also get the finalist's load, in case their own trial of it was unlucky.
         counts = dict.fromkeys([_clients_of(default), _clients_of(finalist)])
@@ -118,7 +118,7 @@ class Sweeper:
     def _batching_cautions(self) -> Iterator[str]:
         signature = self._workload.signature
         if len(signatures_of(self._model.meta_graph)) > 1:
-            yield "Batching applies to every signature. Check the others: verify --batching."
+            yield "Batching applies to every signature. Check the others with `verify --batching`."
         if any(port.shape is None or None in port.shape[1:] for port in signature.inputs.values()):
             yield "With batching, requests must agree in all but their first dimension. Pad them."
 

@@ -69,7 +69,7 @@ def _chosen(names: Collection[str]) -> str:
     if DEFAULT_SIGNATURE in names:
         return DEFAULT_SIGNATURE
     if len(names) != 1:
-        raise InputError(f"Choose one with --signature. The signatures are: {sorted(names)}.")
+        raise InputError(f"Choose a signature with --signature: {', '.join(sorted(names))}.")
     return next(iter(names))
 
 

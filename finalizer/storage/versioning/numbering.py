@@ -69,11 +69,13 @@ def _parse(content: bytes, where: str) -> int:
         if record["format_version"] != _FORMAT_VERSION:
             raise InputError(
                 f"Cannot read the highest version number from {where}: its format is from a newer "
-                "release. Upgrade tf-finalizer, or delete that record to go on from the versions "
-                "that are there."
+                "release. Upgrade tf-finalizer, or delete that record to continue from the "
+                "highest existing version."
             )
         return int(record["highest"])
     except (ValueError, KeyError, TypeError):
         # Refusing would block a rollback, and bring no number back.
-        log.warning("%s is damaged, so numbers go on from the versions that are there.", where)
+        log.warning(
+            "%s is damaged, so numbering continues from the highest existing version.", where
+        )
         return 0

@@ -155,7 +155,7 @@ def _read_json(path: str) -> dict[str, Any]:
                 "Upgrade tf-finalizer."
             )
     except (ValueError, KeyError, TypeError, RecursionError, tf.errors.OpError) as error:
-        raise InputError(f"Cannot read {path}, which is damaged ({error}).") from error
+        raise InputError(f"Cannot read {path}, which is damaged ({error}). Delete it.") from error
     return content
 
 

@@ -92,7 +92,7 @@ def add_version(
     The caller holds the base's lock. `staged` and `plain_export` are what `uploaded` gave.
     """
     if not is_saved_model(staged):
-        raise InputError(f"The new version was deleted from {export_base}. Publish it again.")
+        raise InputError(f"The staged version was deleted from {export_base}. Publish it again.")
     number, kept = _take_number(export_base, highest_number(export_base)), None
     if plain_export:
         record = dataclasses.replace(record, plain_export=plain_exports.new_name(number))
@@ -116,7 +116,7 @@ def add_version(
 def _take_number(export_base: str, above: int) -> int:
     number = max([above, *(existing for existing, _ in list_versions(export_base))]) + 1
     if number > _LARGEST:
-        raise InputError(f"{export_base} has had the largest version. Use another base.")
+        raise InputError(f"{export_base} has used the largest version number. Use another folder.")
     record_number(export_base, number)  # Before its use: a crash may skip a number, not repeat it.
     return number
 
