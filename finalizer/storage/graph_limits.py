@@ -48,9 +48,9 @@ def check_graph(folder: str, graph_def: Any) -> None:
     inlined: dict[str | None, int] = {}
     depths: dict[str | None, int] = {}
     for name in post_order([None], calls):
-        if not calls(name).keys() <= depths.keys():  # Only in a cycle does a caller come first.
+        if cycle := calls(name).keys() - depths.keys():  # Only in a cycle does a caller come first.
             raise GraphLimitError(
-                f"The function {name!r} in {folder} is recursive, and recursion is not "
+                f"The function {min(cycle)!r} in {folder} is recursive, and recursion is not "
                 "supported. Write it as a tf.while_loop, and export the model again."
             )
         depths[name] = max((depths[each] + 1 for each in calls(name)), default=0)

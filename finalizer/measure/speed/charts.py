@@ -17,7 +17,7 @@ from finalizer.measure.speed.summary import Table, number
 _WIDTH, _LARGEST_RATIO = 480, 1e6
 _BLUE, _ORANGE, _GREY = "#2b7bd6", "#c9710a", "#888"
 _COLOURS = {"model": _BLUE, "best": _BLUE, "reference": _ORANGE, DEFAULTS: _ORANGE, "others": _GREY}
-_DASHED = {"stroke_color": _GREY, "width": 1, "stroke_dasharray": "4 3"}
+_DASHED = {"stroke_color": "#d33", "width": 1, "stroke_dasharray": "4 3"}
 
 
 def element(tag: str, *content: Element | str, style_class: str = "", **values: object) -> Element:
