@@ -150,7 +150,7 @@ def test_a_custom_op_is_flagged_and_reaches_the_second_process(tmp_path):
             tf.saved_model.save(tf.Module(), name, serve)
         report = finalizer.verify("one", "other", server="embedded").to_dict()
         from finalizer.serving.embedded.worker import worker
-        print(json.dumps([report, worker(False)._process.pid]))
+        print(json.dumps([report, worker(False).start().pid]))
     """
     report, child = run_script(tmp_path, script)
     with pytest.raises(ProcessLookupError):

@@ -193,12 +193,11 @@ def test_without_jaxlib_the_report_says_what_to_install(plain, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fault, cause",
-    [("import ctypes; ctypes.string_at(0)", "status -11"), ("1 / 0", "ZeroDivisionError")],
+    "fault, cause", [("crash", "status -11"), ("divide_by_zero", "ZeroDivisionError")]
 )
 def test_a_crash_in_the_bindings_costs_only_the_split(plain, monkeypatch, fault, cause):
     monkeypatch.setattr(modules, "_summaries", {})
-    monkeypatch.setattr(process, "_START", fault)
+    monkeypatch.setattr(process, "_MAIN", f"tests.base.children:{fault}")
     outcome = Outcome(plain, X)
     assert_untouched(outcome)
     assert f"jaxlib failed on it ({cause}" in outcome.reasons(RULE)

@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from finalizer.base.jax_versions import stablehlo_version
+from finalizer.base.walk import walk
 from finalizer.rewrite.stablehlo.jobs import Call, ModuleError
 
 # The bindings' classes.
@@ -127,10 +128,7 @@ def last(block: Block) -> Op:
 
 def within(op: Op) -> list[Op]:
     """The op, and those in its regions at any depth."""
-    found = [op]
-    for each in found:  # Grows while it is read.
-        found += (inner for block in blocks(each) for inner in block.operations)
-    return found
+    return list(walk([op], lambda each: [o for block in blocks(each) for o in block.operations]))
 
 
 def reads(op: Op) -> list[Value]:
@@ -143,21 +141,19 @@ def reads(op: Op) -> list[Value]:
 
 def functions_named(ops: Iterable[Op]) -> list[str]:
     """The functions that the attributes of these ops refer to."""
-    values = [value for op in ops for value in attributes(op).values()]
-    for value in values:  # Grows while it is read.
-        if isinstance(value, ir.ArrayAttr):
-            values += list(value)
-        elif isinstance(value, ir.DictAttr):
-            values += (value[index].attr for index in range(len(value)))
+    values = walk((value for op in ops for value in attributes(op).values()), _items)
     return [value.value for value in values if isinstance(value, ir.FlatSymbolRefAttr)]
 
 
+def _items(attribute: Any) -> list[Any]:
+    if isinstance(attribute, ir.DictAttr):
+        return [attribute[index].attr for index in range(len(attribute))]
+    return list(attribute) if isinstance(attribute, ir.ArrayAttr) else []
+
+
 def functions_reached(functions: dict[str, Op], ops: Iterable[Op]) -> list[str]:
-    found = list(dict.fromkeys(functions_named(each for op in ops for each in within(op))))
-    for name in found:  # Grows while it is read.
-        named = dict.fromkeys(functions_named(within(functions[name])))
-        found += [each for each in named if each not in found]
-    return found
+    called = functions_named(each for op in ops for each in within(op))
+    return list(walk(called, lambda name: functions_named(within(functions[name]))))
 
 
 def is_used(value: Value) -> bool:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
+from finalizer.base.child import Child
 from finalizer.base.errors import CheckError, RequestError
 from finalizer.base.progress import QUIET_LOGS
 from finalizer.serving.client import Client
-from finalizer.serving.launch import guard
 
 CHECK_TIMEOUT_SECONDS = 600.0
 
@@ -62,33 +59,24 @@ class ServerProcess:
         remove: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._environment = {**os.environ, **(environment or {})}
-        self._job = json.dumps({"start": start, "remove": remove, "folder": folder})
+        variables = {**os.environ, **(environment or {})}
+        # With the command's log settings, a server would not say why it failed.
+        self._environment = {k: v for k, v in variables.items() if k not in QUIET_LOGS}
+        self._job = (start, remove, folder)
 
     def __enter__(self) -> ServerProcess:
-        # Appending keeps the server's writes apart from our reads, which move the shared offset.
-        self._log = tempfile.TemporaryFile("a+b")
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(Path(guard.__file__)), self._job],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            # With the command's log settings, a server would not say why it failed.
-            env={k: v for k, v in self._environment.items() if k not in QUIET_LOGS},
-            start_new_session=True,
-        )
+        self._guard = Child("finalizer.serving.launch.guard:main", self._environment)
+        self._guard.send(self._job)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._log:
-            self._guard.communicate(b"\n")
+        self._guard.close(kill=False)
 
     def log(self) -> str:
-        self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - (1 << 18)))
-        return self._log.read().decode(errors="replace")
+        return self._guard.log()
 
     def has_ended(self) -> bool:
-        return self._guard.poll() is not None
+        return self._guard.status is not None
 
     def wait_for(self, client: Client, description: str) -> None:
         """Returns once the model answers. Raises with the log's cause as soon as it never will."""
@@ -98,7 +86,7 @@ class ServerProcess:
                 return client.wait_until_ready(0.5)
             except RequestError as error:
                 if self.has_ended():
-                    what = f"ended with status {self._guard.returncode} before serving the model"
+                    what = f"ended with status {self._guard.status} before serving the model"
                 elif error.code != "DEADLINE_EXCEEDED":
                     what = f"could not serve the model ({error})"
                 elif _NEVER_LOADS.search(self.log()):
