@@ -1,8 +1,8 @@
-"""Two ways to one value, and a test that picks one for each request.
+"""Guards: a quick subgraph where a test holds at run time, and otherwise the general one.
 
-Until the model is written, a choice is an IdentityN of the general way, the quick way and the
-test, so that passes work on both ways as on any other nodes. It then becomes Switch and Merge,
-around which the two ways share their weights and the runtime still fuses ops.
+Until the model is written, a guard is an IdentityN of the general side, the quick side and the
+test, so that passes work on both sides as on any other nodes. It then becomes Switch and Merge,
+around which the two sides share their weights and the runtime still fuses ops.
 """
 
 from __future__ import annotations
@@ -13,32 +13,92 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from finalizer.graph.builder import Builder
+from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import Partial
+from finalizer.inputs.guard_requests import (
+    GENERAL,
+    QUICK,
+    LoweredGuard,
+    RequestChanges,
+    Resized,
+    WithNan,
+)
 from finalizer.rewrite.decisions import Site
 
-ROLE, OPAQUE = "choice", "opaque"
-_GENERAL, _QUICK, _TEST = range(3)  # Among a choice's inputs, and among a Switch's outputs.
+ROLE, OPAQUE = "guard", "opaque"
+_TEST = 2  # Among a guard's inputs, after the two sides.
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """A boolean scalar, and how to change an ordinary request so that it is true, and false."""
+
+    tensor: Tensor
+    true_on: RequestChanges
+    false_on: RequestChanges
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`quick` where the boolean scalar `test` holds, which it usually does. Else `general`."""
+    """`quick` where `test` holds, which it usually does. Else `general`.
 
-    test: Tensor
+    The check also runs `general` by forcing the test false. Clear `can_be_forced` if that side is
+    right only where the test fails.
+    """
+
+    test: Predicate
     quick: Tensor
     general: Tensor
+    can_be_forced: bool = True
 
 
 def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
-    return choose(graph, build, guard.test, guard.quick, guard.general)
+    """Rules call this through `Editor.guard`."""
+    test = guard.test
+    node = graph[build.op("IdentityN", [guard.general, guard.quick, test.tensor], "choice")]
+    node.role = ROLE
+    node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), guard.can_be_forced)}
+    return node.tensor
+
+
+def at_least(dim: Dim, size: int, step: int = 1) -> RequestChanges:
+    """Makes `dim` one of size, size + step and so on, if it follows from an input's shape."""
+    return _sized(dim, range(size, tf.int32.max, step))
+
+
+def exactly(dim: Dim, size: int) -> RequestChanges:
+    """Makes `dim` that size, if it follows from an input's shape."""
+    return _sized(dim, range(size, size + 1))
+
+
+def _sized(dim: Dim, sizes: range) -> RequestChanges:
+    if isinstance(dim, int):
+        return ()
+    unknown = dim.unknown
+    if isinstance(unknown, Axis):
+        return (Resized(str(unknown.tensor), unknown.axis, sizes),)
+    if isinstance(unknown, Strided):
+        start, stop = (end * unknown.stride - unknown.offset for end in (sizes.start, sizes.stop))
+        return _sized(unknown.size, range(start, stop, sizes.step * unknown.stride))
+    if isinstance(unknown, Broadcast):
+        parts = list(unknown.sizes)
+    else:  # Of a product, one factor grows, or all shrink.
+        parts = sorted((Symbolic.of(each) for each, _ in dim.powers), key=repr)
+        parts, start = parts[: 1 if len(sizes) > 1 else None], -(-sizes.start // dim.factor)
+        sizes = range(start, start + len(sizes))
+    return tuple(change for part in sorted(parts, key=repr) for change in _sized(part, sizes))
+
+
+def nan_in(graph: Graph, tensors: Iterable[Tensor]) -> RequestChanges:
+    """Puts a NaN into each float input that the tensors are computed from."""
+    fed = graph.ancestors((each.node for each in tensors), stop=graph.fed) & graph.fed
+    inputs = (each for name in sorted(fed) for each in graph.outputs(graph[name]))
+    return tuple(WithNan(str(each)) for each in inputs if graph.dtype(each).is_floating)
 
 
 def choose(graph: Graph, build: Builder, test: Tensor, quick: Tensor, general: Tensor) -> Tensor:
-    """`quick` where the boolean scalar `test` holds, which it usually does. Else `general`."""
-    result = build.op("IdentityN", [general, quick, test], "choice")
-    graph[result].role = ROLE
-    return result
+    return add(graph, build, Site("", ("", "")), Guard(Predicate(test, (), ()), quick, general))
 
 
 def opaque(graph: Graph, tensor: Tensor, shape: Partial = None) -> Tensor:
@@ -55,7 +115,7 @@ def copies(
     changed: Mapping[Tensor, Tensor] | None = None,
     apart: Node | None = None,
 ) -> dict[Tensor, Tensor]:
-    """The nodes once more, in order, for one way of a choice. Nothing fuses with `apart`."""
+    """The nodes once more, in order, for one side of a guard. Nothing fuses with `apart`."""
     made = dict(changed or {})
     for node in nodes:
         copy = graph.copy(node, [made.get(each, each) for each in node.inputs], node.name)
@@ -65,57 +125,56 @@ def copies(
 
 
 def unpriced_ends(graph: Graph, node: Node) -> list[Node]:
-    """If the node is a choice, the last nodes of its general way and of its test, which is tiny."""
-    return [graph[node.inputs[each]] for each in (_GENERAL, _TEST)] if node.role == ROLE else []
+    """If the node is a guard, the last nodes of its general side and of its test, which is tiny."""
+    return [graph[node.inputs[each]] for each in (GENERAL, _TEST)] if node.role == ROLE else []
 
 
 def usually_run(graph: Graph, roots: Iterable[str], stop: Collection[str] = ()) -> list[Node]:
     """`roots` and what they need if every test holds, less the nodes in `stop` and behind them."""
-    rare = {node.name for each in _choices(graph) for node in _only_for(graph, each, _GENERAL)}
+    rare = {node.name for each in _guards(graph) for node in _only_for(graph, each, GENERAL)}
     return [graph[name] for name in graph.ancestors(roots, stop) - rare if name not in stop]
 
 
-def _choices(graph: Graph) -> list[Node]:
+def _guards(graph: Graph) -> list[Node]:
     return [node for node in graph.order() if node.role == ROLE]
 
 
-def _only_for(graph: Graph, choice: Node, way: int) -> list[Node]:
-    last = graph[choice.inputs[way]]
-    is_private = graph.users(last.name) == [choice] and last.name not in graph.anchors
+def _only_for(graph: Graph, guard: Node, side: int) -> list[Node]:
+    last = graph[guard.inputs[side]]
+    is_private = graph.users(last.name) == [guard] and last.name not in graph.anchors
     return graph.freed_by([last]) if is_private else []
 
 
-def lower(graph: Graph) -> None:
-    """Outer choices go first, so that an inner one lies wholly behind their switches."""
+def lower(graph: Graph) -> list[LoweredGuard]:
+    """Outer guards go first, so that an inner one lies wholly behind their switches."""
     opaques = [node.name for node in graph.nodes.values() if node.role == OPAQUE]
     live = graph.descendants([*graph.fed, *opaques])
-    for choice in reversed(_choices(graph)):
-        build, test = Builder(graph, choice), choice.inputs[_TEST]
-        ways = [{n.name: n for n in _only_for(graph, choice, way)} for way in (_GENERAL, _QUICK)]
-        switches: dict[Tensor, str] = {}
-        results = []
-        for way, nodes in enumerate(ways):
-            inside = nodes.keys() & live
-            # An op is skipped if any of its inputs is, so one switch for each entrance will do.
-            for node in (each for each in nodes.values() if each.name in inside):
-                if not inside.isdisjoint(each.node for each in node.inputs):
-                    continue
+    return [_lower(graph, guard, live) for guard in reversed(_guards(graph))][::-1]
+
+
+def _lower(graph: Graph, guard: Node, live: set[str]) -> LoweredGuard:
+    build, switches = Builder(graph, guard), dict[Tensor, str]()
+
+    def switched(tensor: Tensor, side: int) -> Tensor:
+        if tensor not in switches:
+            switches[tensor] = build.op("Switch", [tensor, guard.inputs[_TEST]], "switch").node
+        return Tensor(switches[tensor], side)
+
+    results = []
+    for side, nodes in [(each, _only_for(graph, guard, each)) for each in (GENERAL, QUICK)]:
+        inside = {node.name for node in nodes} & live
+        # An op is skipped if any of its inputs is, so one switch for each entrance will do.
+        for node in nodes:
+            if node.name in inside and inside.isdisjoint(each.node for each in node.inputs):
                 inputs = list(node.inputs)
                 entrance = next((i for i, each in enumerate(inputs) if each.node in live), 0)
-                inputs[entrance] = Tensor(_switch(build, switches, inputs[entrance], test), way)
+                inputs[entrance] = switched(inputs[entrance], side)
                 graph.connect(node, inputs)
-            result = choice.inputs[way]
-            is_switched = result.node in inside
-            results.append(
-                result if is_switched else Tensor(_switch(build, switches, result, test), way)
-            )
-        live.update(switches.values())
-        merged = build.op("Merge", results, "either")
-        graph.replace(choice, "Identity", [merged], T=graph.dtype(merged))
-        choice.role = ""
-
-
-def _switch(build: Builder, known: dict[Tensor, str], tensor: Tensor, test: Tensor) -> str:
-    if tensor not in known:
-        known[tensor] = build.op("Switch", [tensor, test], "switch").node
-    return known[tensor]
+        result = guard.inputs[side]
+        results.append(result if result.node in inside else switched(result, side))
+    live.update(switches.values())
+    merged = build.op("Merge", results, "either")
+    graph.replace(guard, "Identity", [merged], T=graph.dtype(merged))
+    guard.role = ""
+    (lowered,) = guard.tagged(LoweredGuard)
+    return lowered._replace(merge=merged.node, switches=tuple(switches.values()))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import FinalizerError
 from finalizer.base.progress import log
 from finalizer.graph.ir import Node, Tensor
+from finalizer.inputs.guard_requests import LoweredGuard
 from finalizer.rewrite import guards
 from finalizer.rewrite.cache.evaluate import ComputeError, evaluate_lazily
 from finalizer.rewrite.cache.plan import CachePlan, make_plan
@@ -35,12 +36,16 @@ from finalizer.storage.saved_model import SavedModel
 
 @dataclass(frozen=True)
 class Rewritten:
-    """`sites` are the rewrites made, in order. `decisions` include those taken on the way."""
+    """`sites` are the rewrites made, in order. `decisions` include those taken on the way.
+
+    `guards` are those of the written model, for the check to run both sides of each.
+    """
 
     changes: Changes
     sites: list[Site]
     decisions: Decisions
     close_calls: list[Site]
+    guards: list[LoweredGuard]
 
 
 def rewrite(source: SavedModel, options: RewriteOptions, folder: str | None = None) -> Changes:
@@ -96,9 +101,9 @@ class Rewriter:
         if self._unknown_names:
             raise workspace.selection.refusal(min(self._unknown_names))
         changes = explain(workspace, plan, self._checkpoint, source_work)
-        if folder is not None:
-            self._write(workspace, values, folder)
-        return Rewritten(changes, list(workspace.sites), decisions, list(workspace.close_calls))
+        lowered = [] if folder is None else self._write(workspace, values, folder)
+        sites, close_calls = list(workspace.sites), list(workspace.close_calls)
+        return Rewritten(changes, sites, decisions, close_calls, lowered)
 
     def _forbidden_results(self, workspace: Workspace) -> Vetoes:
         """A name from a report may be that of a tensor which only a pass makes."""
@@ -107,15 +112,18 @@ class Rewriter:
         sites = (tag.site for node in forbidden for tag in node.tagged(RequiredBy))
         return dict.fromkeys(sorted(sites), "its result is forbidden")
 
-    def _write(self, workspace: Workspace, values: dict[Tensor, Array], folder: str) -> None:
+    def _write(
+        self, workspace: Workspace, values: dict[Tensor, Array], folder: str
+    ) -> list[LoweredGuard]:
         os.makedirs(folder)
         weights, gathers = Weights(workspace, self._checkpoint), gathers_to_check(workspace)
         weights.write(variables_prefix(folder), values)
-        guards.lower(workspace.graph)
+        lowered = guards.lower(workspace.graph)
         add_id_checks(workspace.graph, gathers)
         gather_through_handles(workspace.graph, changing=workspace.resources.reasons)
         add_input_checks(workspace)
         write_saved_model(workspace, weights.stored, folder)
+        return lowered
 
 
 def _sites_of(node: Node) -> list[Site]:

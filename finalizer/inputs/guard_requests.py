@@ -1,0 +1,88 @@
+"""What the rewrite tells the check about a guard: where it is, and a request for each side.
+
+A rule never sees a request, so it says how to change an ordinary one. A new kind of change is a
+frozen dataclass with the members of `RequestChange`.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from finalizer.runtime.meta_graph import Signature
+from finalizer.runtime.session import Array, Arrays
+
+GENERAL, QUICK = range(2)  # Among the outputs of a guard's Switch, and the inputs of its Merge.
+# An axis grows to this at most, since the reference may need memory by the square of its size.
+_LARGEST = 256
+
+
+class RequestChange(Hashable, Protocol):
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        """The inputs that change. The signature may have none of them."""
+
+
+RequestChanges = tuple[RequestChange, ...]  # Empty for the ordinary request itself.
+
+
+class LoweredGuard(NamedTuple):
+    """`merge` and `switches` name its nodes in the written graph, or in one of its functions.
+
+    `requests` has one for each side. With `can_be_forced`, the general side is always right.
+    """
+
+    rule: str
+    origin: tuple[str, str]
+    requests: tuple[RequestChanges, RequestChanges]
+    can_be_forced: bool
+    merge: str = ""
+    switches: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resized:
+    """An input's axis at the nearest of `sizes` that is no smaller, or else at the largest."""
+
+    tensor: str
+    axis: int
+    sizes: range
+
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        for key in _keys(signature, request, self.tensor):
+            if self.sizes and request[key].ndim > self.axis and request[key].size:
+                own = request[key].shape[self.axis]
+                size = self.sizes[min(bisect.bisect_left(self.sizes, own), len(self.sizes) - 1)]
+                if size <= max(_LARGEST, own + self.sizes.step):
+                    return {key: resized(request[key], self.axis, size)}
+        return {}
+
+
+@dataclass(frozen=True)
+class WithNan:
+    """One NaN in a float input."""
+
+    tensor: str
+
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        keys = _keys(signature, request, self.tensor)
+        return {key: with_one(request[key], np.nan) for key in keys if request[key].size}
+
+
+def resized(value: Array, axis: int, size: int) -> Array:
+    """Cut short, or repeated from its start."""
+    return np.take(value, np.arange(size) % value.shape[axis], axis)
+
+
+def with_one(array: Array, value: float) -> Array:
+    """In the middle of the first row."""
+    changed = array.copy()
+    changed.flat[(array[0].size if array.ndim > 1 else array.size) // 2] = value
+    return changed
+
+
+def _keys(signature: Signature, request: Arrays, tensor: str) -> list[str]:
+    return [key for key in request if signature.inputs[key].tensor == tensor]
