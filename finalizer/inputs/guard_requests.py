@@ -32,13 +32,13 @@ RequestChanges = tuple[RequestChange, ...]  # Empty for the ordinary request its
 class LoweredGuard(NamedTuple):
     """`merge` and `switches` name its nodes in the written graph, or in one of its functions.
 
-    `requests` has one for each side. With `can_be_forced`, the general side is always right.
+    `requests` has one for each side. With `shape_only`, the general side computes no values.
     """
 
     rule: str
     origin: tuple[str, str]
     requests: tuple[RequestChanges, RequestChanges]
-    can_be_forced: bool
+    shape_only: bool
     merge: str = ""
     switches: tuple[str, ...] = ()
 

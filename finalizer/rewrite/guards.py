@@ -43,14 +43,14 @@ class Predicate:
 class Guard:
     """`quick` where `test` holds, which it usually does. Else `general`.
 
-    The check also runs `general` by forcing the test false. Clear `can_be_forced` if that side is
-    right only where the test fails.
+    `general` must be right for every request, since the check also runs it by forcing the test
+    false. With `shape_only` only its shape must be: it stands for a result with no elements.
     """
 
     test: Predicate
     quick: Tensor
     general: Tensor
-    can_be_forced: bool = True
+    shape_only: bool = False
 
 
 def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
@@ -58,7 +58,7 @@ def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
     test = guard.test
     node = graph[build.op("IdentityN", [guard.general, guard.quick, test.tensor], "choice")]
     node.role = ROLE
-    node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), guard.can_be_forced)}
+    node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), guard.shape_only)}
     return node.tensor
 
 
@@ -92,13 +92,17 @@ def _sized(dim: Dim, sizes: range) -> RequestChanges:
 
 def nan_in(graph: Graph, tensors: Iterable[Tensor]) -> RequestChanges:
     """Puts a NaN into each float input that the tensors are computed from."""
-    fed = graph.ancestors((each.node for each in tensors), stop=graph.fed) & graph.fed
-    inputs = (each for name in sorted(fed) for each in graph.outputs(graph[name]))
+    inputs = _inputs_behind(graph, tensors)
     return tuple(WithNan(str(each)) for each in inputs if graph.dtype(each).is_floating)
 
 
-def choose(graph: Graph, build: Builder, test: Tensor, quick: Tensor, general: Tensor) -> Tensor:
-    return add(graph, build, Site("", ("", "")), Guard(Predicate(test, (), ()), quick, general))
+def empty_batch(graph: Graph, tensor: Tensor) -> RequestChanges:
+    return tuple(Resized(str(each), 0, range(1)) for each in _inputs_behind(graph, [tensor]))
+
+
+def _inputs_behind(graph: Graph, tensors: Iterable[Tensor]) -> list[Tensor]:
+    fed = graph.ancestors((each.node for each in tensors), stop=graph.fed) & graph.fed
+    return [each for name in sorted(fed) for each in graph.outputs(graph[name])]
 
 
 def opaque(graph: Graph, tensor: Tensor, shape: Partial = None) -> Tensor:

@@ -136,7 +136,7 @@ def whole_product_too(m, x):
 STORED = {
     "forced": (THIN, thin_product, {"force": ("c",)}, "c is forced"),
     "exact": (THIN, thin_product, {"exact": True}, ""),
-    "also an output": (THIN, whole_product_too, {}, "needs the whole product"),
+    "also an output": (THIN, whole_product_too, {}, "needs the multiplied-out kernel"),
     "high rank": ({"a": weights(512, 256), "b": weights(256, 600)}, thin_product, {}, ""),
     "half precision": (
         half(THIN),

@@ -17,19 +17,6 @@ _PLACES = {
     "hoist.functions.PASS": Stage.HOIST + 10,
     "hoist.frames.PASS": Stage.HOIST + 20,
     "hoist.modules.PASS": Stage.HOIST + 30,
-    "lower.keep_nan.MARK": Stage.CANONICAL,
-    "canonical.grouped_convolutions.PASS": Stage.CANONICAL + 20,  # Its calls hide shapes.
-    "fold.low_rank.PASS": Stage.ALGEBRA + 10,
-    "rates.only_read.PASS": Stage.ALGEBRA + 30,
-    "rates.open_repeats.PASS": Stage.ALGEBRA + 40,
-    "rates.once_per_request.PASS": Stage.ALGEBRA + 50,
-    "rates.siblings.PASS": Stage.MERGE + 10,
-    "rates.shared_parts.FIXED": Stage.MERGE + 20,
-    "rates.shared_parts.REPEATED": Stage.MERGE + 30,
-    "rates.one_hot.PASS": Stage.MERGE + 40,
-    "rates.shared_parts.LOOKED_UP": Stage.MERGE + 50,
-    "lower.padding.PASS": Stage.FUSE + 60,
-    "lower.keep_nan.PASS": Stage.PROTECT + 40,
 }
 
 

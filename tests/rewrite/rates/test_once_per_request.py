@@ -228,7 +228,7 @@ def test_a_table_holds_its_part_of_the_product():
 
     small = after([shared_parts.LOOKED_UP], build, i=ints(None, 1), x=[None, 8])
     assert [each.detail for each in small.workspace.applied] == [
-        "1 tables hold their part of the product"
+        "1 tables are multiplied by their part of the kernel ahead of time"
     ]
     small.assert_same(i=ids([[0], [49]]), x=weights(2, 8))
     small.assert_same(i=np.zeros([0, 1], "int32"), x=weights(0, 8))

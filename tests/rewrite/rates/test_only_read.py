@@ -157,7 +157,7 @@ def test_an_id_that_is_not_read_is_still_checked():
 
 
 DECLINED = {
-    "softmax over the scores": (lambda x: tf.nn.softmax(head(x))[..., 0], "mixes the positions"),
+    "softmax over the scores": (lambda x: tf.nn.softmax(head(x))[..., 0], "combines values"),
     "centred over positions": (
         lambda x: ((y := head(x)) - tf.reduce_mean(y, 1)[:, None])[:, 0],
         "",
@@ -165,8 +165,8 @@ DECLINED = {
     "also an output": (lambda x: {"all": (y := head(x)), "y": y[:, -1]}, "is also used by"),
     "read twice": (lambda x: (y := head(x))[:, 0] + y[:, -1], "is also used by"),
     "running sum": (lambda x: tf.cumsum(head(x), 1)[:, -1], ""),
-    "reshaped across": (lambda x: tf.reshape(head(x), [-1, 512, 5])[:, 0], "may mix"),
-    "joined along it": (lambda x: tf.concat([head(x), head(-x)], 1)[:, 0], "mixes the positions"),
+    "reshaped across": (lambda x: tf.reshape(head(x), [-1, 512, 5])[:, 0], "may split"),
+    "joined along it": (lambda x: tf.concat([head(x), head(-x)], 1)[:, 0], "combines values"),
     "a step": (lambda x: tf.floor(head(x)[:, -1]), "where rounding shows"),
     "a live bound": (lambda x: head(x)[:, tf.argmax(x[0, :, 0], output_type=tf.int32)], ""),
     "a slice that may overrun": (lambda x: tf.slice(head(x), [0, 1, 0], [-1, 2, -1]), ""),

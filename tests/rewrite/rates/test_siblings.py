@@ -76,9 +76,9 @@ def in_turn(x):
 DECLINED = {
     "other inputs": (lambda x: tf.stack([dense(x + n, 16) for n in range(COUNT)], 1), ""),
     "other slopes": (lambda x: tf.stack(slopes(x), 1), ""),
-    "stacked first": (lambda x: tf.stack(experts(x)), "tuning tries it"),
-    "one below another": (lambda x: tf.concat(experts(x), 0), "tuning tries it"),
-    "stacked with another": (lambda x: tf.stack([*experts(x), x[:, :16]], 1), "tuning tries it"),
+    "stacked first": (lambda x: tf.stack(experts(x)), "--tune measures it"),
+    "one below another": (lambda x: tf.concat(experts(x), 0), "--tune measures it"),
+    "stacked with another": (lambda x: tf.stack([*experts(x), x[:, :16]], 1), "--tune measures it"),
     "also outputs": (
         lambda x: {"y": tf.stack(ys := experts(x), 1), **{f"e{n}": y for n, y in enumerate(ys)}},
         "it would",

@@ -8,13 +8,21 @@ source's own is lost, no fusion may see such a value, so that the answer is that
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import Match, either, match, op
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
 from finalizer.rewrite.workspace import Workspace
 
@@ -47,7 +55,7 @@ def _fusion(graph: Graph, node: Node) -> Match | None:
     return match(graph, op(_RELUS, either(_LAYER, _RESIDUAL)), node.tensor)
 
 
-def _run(editor: Editor) -> None:
+def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
     workspace, graph = editor.workspace, editor.graph
     if not workspace.relied_on:  # No rule has changed what a request runs.
         return
@@ -63,26 +71,30 @@ def _run(editor: Editor) -> None:
         kept.clear()
     # The last first, so that a replaced tensor is in no test that is still to be built.
     for node in reversed(doubted):
-        if node in kept or not (found := _fusion(graph, node)):
-            continue
-        build, linear = editor.build(node), found.node("linear")
-        inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
-        if linear.op == "MatMul" and node.op in _RELUS and not node.role:
-            # As fast as the source, and on a few rows faster than a choice.
-            editor.replace(node, build.copy(node, [guards.opaque(graph, node.inputs[0])]), None)
-        elif tested := frozenset[Tensor]().union(*map(finite.doubts, inputs)):
-            _choose(editor, node, linear, finite.test(build, tested))
+        if node not in kept and (found := _fusion(graph, node)):
+            yield node, (found, finite)
 
 
-def _choose(editor: Editor, node: Node, linear: Node, test: Tensor) -> None:
-    graph, build = editor.graph, editor.build(node)
+@region_rule(_new_fusions, always=True)
+def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness]) -> Replacement:
+    graph, node, (found, finite) = at.graph, at.node, fusion
+    linear = found.node("linear")
+    if linear.op == "MatMul" and node.op in _RELUS and not node.role:
+        # As fast as the source, and on a few rows faster than a guard.
+        return Replacement(at.build.copy(node, [guards.opaque(graph, node.inputs[0])]))
+    inputs = [found[name] for name in ("x", "kernel", "bias", "y") if name in found]
+    doubts = require(frozenset[Tensor]().union(*map(finite.doubts, inputs)))
     pad = graph[linear.inputs[0]]  # oneDNN fuses that too, if no switch comes between.
     is_padded = pad.op == "Pad" and graph.users(pad.name) == [linear]
-    nodes = [pad] * (is_padded and editor.workspace.is_replaceable(pad)) + [linear]
+    nodes = [pad] * (is_padded and at.workspace.is_replaceable(pad)) + [linear]
     nodes += _between(graph, linear, node)
+    # Other rewrites rely on this one. Where it may have no guard, nothing fuses.
+    if node.name in at.workspace.kept_exact or not at.editor.accepts(node):
+        return Replacement(guards.copies(graph, nodes, apart=linear)[node.tensor], bypassed=nodes)
+    test = guards.Predicate(finite.test(at.build, doubts), (), guards.nan_in(graph, doubts))
     quick = guards.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
     general = guards.copies(graph, nodes, apart=linear)[node.tensor]
-    editor.replace(node, guards.choose(graph, build, test, quick, general), None, nodes)
+    return Replacement(at.editor.guard(node, guards.Guard(test, quick, general)), bypassed=nodes)
 
 
 def _between(graph: Graph, first: Node, last: Node) -> list[Node]:
@@ -93,5 +105,5 @@ def _between(graph: Graph, first: Node, last: Node) -> list[Node]:
 
 
 # The first notes, before any rewrite, which activations drop a NaN in the source already.
-MARK = Pass("keep NaN", Numerics.EXACT, at_each(_RELUS, _mark))
-PASS = Pass("keep NaN", Numerics.EXACT, _run)
+MARK = Pass("keep NaN", Numerics.EXACT, at_each(_RELUS, _mark), Stage.CANONICAL)
+PASS = Pass("keep NaN", Numerics.EXACT, _fuse_only_if_finite, Stage.PROTECT + 40)

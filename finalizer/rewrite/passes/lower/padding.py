@@ -2,18 +2,25 @@
 
     depthwise_conv(pad(x), K, "VALID")  =  depthwise_conv(x, K, "SAME")    where the amounts agree
 
-With a stride, the amounts of SAME depend on the image's size, so each request chooses. oneDNN does
+With a stride, the amounts of SAME depend on the image's size, so a guard tests that. oneDNN does
 as much by itself for Conv2D. Explicit amounts on the depthwise op crash it.
 """
 
 from __future__ import annotations
 
-from finalizer.graph.ir import Node
-from finalizer.graph.patterns import match, op
+from finalizer.graph.ir import Tensor
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_and_activation_after
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Decline,
+    Replacement,
+    require,
+    rule,
+)
 
 _PADDED = op(
     "DepthwiseConv2dNative",
@@ -23,46 +30,44 @@ _PADDED = op(
 )
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    found = match(graph, _PADDED, node.tensor)
-    if not found or max(node.attr("dilations")) > 1:
-        return
-    x, stride, pad = found["x"], node.attr("strides")[1], found.node("pad")
-    window, amounts = workspace.shapes.full(found["kernel"]), graph.constant_value(found["amounts"])
-    if not window or amounts is None or not workspace.is_replaceable(pad):
-        return
-    batch, *pixels, channels = amounts.tolist()
-    rests = [_rest(pair, size, stride) for pair, size in zip(pixels, window, strict=False)]
-    usual = (workspace.declared_shapes.partial(x) or (None,) * 4)[1:3]
-    if any(batch + channels) or any(
-        rest is None or (size is not None and size % stride != rest)
-        for rest, size in zip(rests, usual, strict=True)
-    ):
-        return
-    if not editor.accepts(node):
-        return
-    build, after = editor.build(node), bias_and_activation_after(workspace, node)
-    shape = build.op("Shape", [x], "sizes")
-    left = build.op("FloorMod", [shape, build.integers([1, stride, stride, 1])], "rests")
-    fits = build.op("Equal", [left, build.integers([0, *(each or 0 for each in rests), 0])], "fits")
+@rule(_PADDED)
+def _pad_implicitly(at: Attempt, found: Match) -> Replacement:
+    node, x, pad, stride = at.node, found["x"], found.node("pad"), at.node.attr("strides")[1]
+    window, amounts = at.shapes.full(found["kernel"]), at.graph.constant_value(found["amounts"])
+    require(max(node.attr("dilations")) == 1 and at.workspace.is_replaceable(pad))
+    batch, *pixels, channels = require(None if amounts is None else amounts.tolist())
+    require(not any(batch + channels))
+    rests = [_rest(pair, size, stride) for pair, size in zip(pixels, require(window), strict=False)]
+    usual = (at.workspace.declared_shapes.partial(x) or (None,) * 4)[1:3]
+    require(all(n is None or n % stride == rest for n, rest in zip(usual, rests, strict=True)))
+    test, after = _pads_alike(at, x, rests, stride), bias_and_activation_after(at.workspace, node)
+    same, last = at.build.copy(node, [x, found["kernel"]], padding="SAME"), [node, *after][-1]
+    quick = guards.copies(at.graph, after, {node.tensor: same})[last.tensor]
+    general = guards.copies(at.graph, [pad, node, *after])[last.tensor]
+    results = {last.tensor: at.editor.guard(node, guards.Guard(test, quick, general))}
+    return Replacement(results, "the convolution pads its own input", [pad, node, *after])
+
+
+def _pads_alike(at: Attempt, x: Tensor, rests: list[int], stride: int) -> guards.Predicate:
+    build, shape = at.build, at.build.op("Shape", [x], "sizes")
+    fits = build.equal(build.mod(shape, [1, stride, stride, 1], "rests"), [0, *rests, 0], "fits")
     # oneDNN gives an empty result the shape of its input, which the padding is part of.
-    fits = build.op("LogicalAnd", [fits, build.op("Greater", [shape, build.integers(0)])], "fits")
-    test, last = build.op("All", [fits, build.integers(0)], "fits"), [node, *after][-1]
-    same = build.copy(node, [x, found["kernel"]], padding="SAME")
-    quick = guards.copies(graph, after, {node.tensor: same})[last.tensor]
-    general = guards.copies(graph, [pad, node, *after])[last.tensor]
-    results = {last.tensor: guards.choose(graph, build, test, quick, general)}
-    editor.replace(node, results, "the convolution pads its own input", [pad, node, *after])
+    fits = build.both(fits, build.op("Greater", [shape, 0]), "fits")
+    height, width = (at.shapes.dims(x) or (0,) * 4)[1:3]
+    true_on = guards.at_least(height, rests[0] + stride, stride)
+    true_on += guards.at_least(width, rests[1] + stride, stride)
+    other = guards.at_least(height, rests[0] + 1, stride)
+    false_on = other if stride > 1 else guards.empty_batch(at.graph, x)
+    return guards.Predicate(build.op("All", [fits, 0], "fits"), true_on, false_on)
 
 
-def _rest(amounts: list[int], window: int, stride: int) -> int | None:
-    """What a size leaves over the stride, if SAME pads it by these amounts."""
+def _rest(amounts: list[int], window: int, stride: int) -> int:
+    """The size modulo the stride at which SAME pads by these amounts."""
     for rest in range(stride):
         total = max(window - (rest or stride), 0)
         if amounts == [total // 2, total - total // 2]:
             return rest
-    return None
+    raise Decline
 
 
-PASS = Pass("padding", Numerics.ROUNDING, at_each({"DepthwiseConv2dNative"}, _rewrite))
+PASS = Pass("padding", Numerics.ROUNDING, _pad_implicitly, Stage.FUSE + 60)

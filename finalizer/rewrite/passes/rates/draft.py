@@ -6,15 +6,19 @@ Other nodes may read the shape of such a tensor, and an op on it may refuse size
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic, Unknown
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import guards
-from finalizer.rewrite.passes.base import Editor
+from finalizer.rewrite.guards import Guard, Predicate, copies
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+)
 from finalizer.rewrite.workspace import Workspace
 
 # Below this share of a request, the gain is within the error of the cost model.
@@ -24,11 +28,15 @@ _LEAST_SHARE = 0.02
 class Draft:
     """`leaving` are the nodes that the rewrite means to remove. Sizes are int32 scalars."""
 
-    def __init__(self, editor: Editor, node: Node, leaving: Collection[Node]) -> None:
-        self.build, self.graph = editor.build(node), editor.graph
-        self.workspace, self.shapes = editor.workspace, editor.workspace.shapes
+    def __init__(self, at: Attempt, leaving: Collection[Node]) -> None:
+        self.build, self.graph, self.workspace, self.shapes = (
+            at.build,
+            at.graph,
+            at.workspace,
+            at.shapes,
+        )
         self.known_sizes: dict[Dim, Tensor] = {}
-        self._editor, self._node, self._leaving = editor, node, dict.fromkeys(leaving)
+        self._at, self._leaving = at, dict.fromkeys(leaving)
         self._existing = frozenset(self.graph.nodes)
         self._conditions: dict[tuple[str, Dim, Dim], Tensor] = {}
         self._shape_of = functools.cache(lambda each: self.build.op("Shape", [each], "shape"))
@@ -53,12 +61,11 @@ class Draft:
         if isinstance(found, Broadcast):
             return self._broadcast(sorted(found.sizes, key=_name), near)
         if isinstance(found, Strided):
-            offset, stride = map(self.build.integers, (found.offset, found.stride))
-            padded = self.build.op("AddV2", [self.size(found.size, near), offset], "size")
-            return self.build.op("FloorDiv", [padded, stride], "size")
+            padded = self.build.add(self.size(found.size, near), found.offset, "size")
+            return self.build.floor_div(padded, found.stride, "size")
         factors = [dim.factor] * (dim.factor != 1) + [Symbolic.of(each) for each in unknowns]
         sizes = [self.size(each, near) for each in factors]
-        return functools.reduce(lambda a, b: self.build.op("Mul", [a, b], "size"), sizes)
+        return functools.reduce(lambda a, b: self.build.mul(a, b, "size"), sizes)
 
     def vector(self, sizes: Sequence[Tensor]) -> Tensor:
         return self.build.op("Pack", sizes, "shape") if sizes else self.build.integers([])
@@ -80,33 +87,33 @@ class Draft:
 
     def require_broadcastable(self, first: Dim, second: Dim, near: Tensor) -> None:
         if (key := ("broadcastable", first, second)) not in self._conditions:
-            sizes = [self._broadcast([first, second], near), self.build.integers(0)]
-            self._conditions[key] = self.build.op("GreaterEqual", sizes, "fits")
+            joint = self._broadcast([first, second], near)
+            self._conditions[key] = self.build.at_least(joint, 0, "fits")
 
     def checked(self, tensor: Tensor) -> Tensor:
         """The live tensor, once the sizes required so far are found to fit."""
         if not self._conditions:
             return tensor
         build, conditions = self.build, self._conditions.values()
-        holds = functools.reduce(lambda a, b: build.op("LogicalAnd", [a, b], "fits"), conditions)
-        text = f"The sizes of the inputs do not fit each other at {self._node.label}."
+        holds = functools.reduce(lambda a, b: build.both(a, b, "fits"), conditions)
+        text = f"The sizes of the inputs do not fit each other at {self._at.node.label}."
         check = build.op("Assert", [holds, build.constant(text.encode(), tf.string)], "check")
         result = build.op("Identity", [tensor], "checked")
         self.graph.connect(self.graph[result], controls=[check.node])
         self._conditions.clear()
         return result
 
-    def chosen(self, test: Tensor | None, quick: Tensor, node: Node, role: str = "") -> Tensor:
+    def guarded(self, test: Predicate | None, quick: Tensor, node: Node, role: str = "") -> Tensor:
         """`quick` where the test holds, or there is none. Otherwise the node as it is."""
         if test is None:
             return quick
-        general = guards.copies(self.graph, [node])[node.tensor]
+        general = copies(self.graph, [node])[node.tensor]
         self.graph[general].role = role or node.role
-        return guards.choose(self.graph, self.build, test, quick, general)
+        return self._at.editor.guard(self._at.node, Guard(test, quick, general))
 
-    def commit(self, results: Mapping[Tensor, Tensor], detail: str) -> bool:
-        """Makes the rewrite if it is faster, and otherwise removes what was built."""
-        graph, editor, leaving = self.graph, self._editor, self._leaving
+    def replacement(self, results: Mapping[Tensor, Tensor], detail: str) -> Replacement:
+        """With new results also for the nodes that only read the shape of a tensor that goes."""
+        graph, leaving = self.graph, self._leaving
         freed = set(graph.freed_by(map(graph.__getitem__, results)))
         readers = [user for node in leaving for user in graph.users(node.name)]
         results = dict(results) | {
@@ -117,16 +124,9 @@ class Draft:
             and reads_shape(self.workspace, user)
         }
         awaited = graph.ancestors(name for node in leaving for name in node.controls)
-        if any(old.node in awaited for old in results):
-            return self.abandon("one of its ops waits for an assertion on an earlier one")
-        made = editor.replace_if_faster(self._node, results, detail, leaving, _LEAST_SHARE)
-        return bool(made) or self.abandon()
-
-    def abandon(self, reason: str = "") -> bool:
-        if reason:
-            self._editor.decline(self._node, reason)
-        self._editor.discard_new_nodes(self._existing)
-        return False
+        reason = "one of its ops waits for an assertion that reads the result of another"
+        require(awaited.isdisjoint(old.node for old in results), reason)
+        return Replacement(results, detail, leaving, if_faster=True, least_share=_LEAST_SHARE)
 
     def _shape_without(self, reader: Node) -> Tensor:
         (tensor,) = reader.inputs
@@ -146,14 +146,14 @@ class Draft:
         return isinstance(unknown, Axis) and unknown.tensor.node not in self.graph.nodes
 
     def _axis_of_size(self, dim: Dim, near: Tensor, avoided: Collection[Node]) -> Axis | None:
-        pending, seen = deque([near]), {near}
-        while pending:
-            node = self.graph[tensor := pending.popleft()]
-            if node not in avoided and dim in self.dims(tensor):
+        def sources(tensor: Tensor) -> Sequence[Tensor]:
+            node = self.graph[tensor]
+            is_start = node.name in self.graph.fed or node.op.endswith(("Merge", "Exit"))
+            return () if is_start else node.inputs
+
+        for tensor in walk([near], sources):
+            if self.graph[tensor] not in avoided and dim in self.dims(tensor):
                 return Axis(tensor, self.dims(tensor).index(dim))
-            if node.name not in self.graph.fed and not node.op.endswith(("Merge", "Exit")):
-                pending += (each for each in node.inputs if each not in seen)
-                seen.update(node.inputs)
         return None
 
     def _broadcast(self, dims: Sequence[Dim], near: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ The same goes for `tf.repeat` and broadcasts. An op that broadcasts by itself ne
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from finalizer.graph import ops
@@ -15,9 +16,16 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, repeat_begun, repeat_continued
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.guards import Predicate
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rates.draft import Draft, reads_shape, why_left_alone
 from finalizer.rewrite.passes.rates.sizes import is_fewer
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.tags import MOVED_GATHER
 from finalizer.rewrite.workspace import Workspace
 
@@ -34,7 +42,7 @@ class _Region:
     joins: list[Node] = field(default_factory=list)
 
 
-def _run(editor: Editor) -> None:
+def _regions(editor: Editor) -> Iterator[tuple[Node, _Region]]:
     workspace, tried = editor.workspace, set[object]()
     for node in workspace.live_nodes(MOVES - {"Reshape"}):
         first = _start(workspace, node)
@@ -42,7 +50,7 @@ def _run(editor: Editor) -> None:
             tried.add(first.times)
             region = _grow(editor, first.times)
             if region.work or region.joins:
-                _rewrite(editor, node, region)
+                yield node, region
 
 
 def _start(workspace: Workspace, node: Node) -> Repeat | None:
@@ -98,17 +106,18 @@ def _after_work(editor: Editor, node: Node, region: _Region) -> Repeat | None:
     ):
         return None
     if first.order is Order.PICKED and axes.can_fail(workspace.graph, node):
-        editor.decline(node, "it could fail on a row that is not picked")
+        editor.decline(node, "moved ahead of the gather, it could fail on a row that no id picks")
         return None
     region.work.append(node)
     compact = (*dims[:axis], first.rows, *dims[axis + 1 :])
     return replace(first, base=node.tensor, dims=compact, axis=axis)
 
 
-def _rewrite(editor: Editor, first: Node, region: _Region) -> None:
-    workspace, graph = editor.workspace, editor.graph
+@region_rule(_regions)
+def _before_repeating(at: Attempt, region: _Region) -> Replacement:
+    workspace, graph = at.workspace, at.graph
     nodes = [*map(graph.__getitem__, region.repeats), *region.joins]
-    draft, inside = Draft(editor, first, nodes), set(nodes)
+    draft, inside = Draft(at, nodes), set(nodes)
     read_outside = [
         tensor
         for tensor, repeat in region.repeats.items()
@@ -130,16 +139,14 @@ def _rewrite(editor: Editor, first: Node, region: _Region) -> None:
     for tensor in read_outside:
         results[tensor] = repeated(draft, region.repeats[tensor], compact(tensor), tensor)
     if read_outside and (test := few_are_picked_from(draft, region.repeats[read_outside[0]])):
-        if len(results) > 1:
-            draft.abandon("it is faster only for many ids, and has several results to choose")
-            return
-        results = {old: draft.chosen(test, new, graph[old]) for old, new in results.items()}
+        require(len(results) == 1, "it needs a guard on the number of ids, but has several results")
+        results = {old: draft.guarded(test, new, graph[old]) for old, new in results.items()}
     count = len(region.work)
     detail = f"{count} ops run before the rows are repeated" if count else "no row is copied"
-    draft.commit(results, detail)
+    return draft.replacement(results, detail)
 
 
-def few_are_picked_from(draft: Draft, repeat: Repeat) -> Tensor | None:
+def few_are_picked_from(draft: Draft, repeat: Repeat) -> Predicate | None:
     """Whether a request brings no more rows than it picks. None if they are simply repeated."""
     if repeat.ids is None or repeat.counted_by:
         return None
@@ -153,8 +160,8 @@ def repeated(draft: Draft, repeat: Repeat, rows: Tensor, near: Tensor) -> Tensor
     if repeat.ids:
         ids = repeat.ids
         if count:
-            ids = build.op("FloorDiv", [ids, build.cast(count, draft.graph.dtype(ids))], "ids")
-        picked = build.op("GatherV2", [rows, ids, build.integers(axis)], "repeated")
+            ids = build.floor_div(ids, build.cast(count, draft.graph.dtype(ids)), "ids")
+        picked = build.op("GatherV2", [rows, ids, axis], "repeated")
         draft.graph[picked].tags |= set() if count else {MOVED_GATHER}
         return picked
     assert count
@@ -167,10 +174,10 @@ def repeated(draft: Draft, repeat: Repeat, rows: Tensor, near: Tensor) -> Tensor
         counts[axis] = count
         return build.op("Tile", [rows, draft.vector(counts)], "repeated")
     counts.insert(axis + 1, count)
-    apart = build.op("ExpandDims", [rows, build.integers(axis + 1)], "rows")
+    apart = build.op("ExpandDims", [rows, axis + 1], "rows")
     tiled = build.op("Tile", [apart, draft.vector(counts)], "repeated")
     *outer, own, times = draft.dims(tiled)[: axis + 2]
     return draft.reshaped(tiled, [*outer, product([own, times]), *dims[axis + 1 :]], tiled)
 
 
-PASS = Pass("once per request", Numerics.ROUNDING, _run)
+PASS = Pass("once per request", Numerics.ROUNDING, _before_repeating, Stage.ALGEBRA + 50)

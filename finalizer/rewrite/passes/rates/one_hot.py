@@ -10,56 +10,64 @@ of range reads a row of zeros. A request with many ids for each row keeps the ma
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import tensorflow as tf
 
 from finalizer.graph.dimensions import product
-from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import guards
+from finalizer.graph.ir import Tensor
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.indicators import Indicator, find_indicator
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.guards import Predicate
+from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    form_rule,
+    require,
+)
 
 # With fewer classes for each id, multiplying is as fast as fetching a row and adding it.
 _FEWEST_CLASSES = 16
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, split = editor.workspace, Split.match(editor, node)
+@form_rule(MATMUL_SPELLINGS, Split.match)
+def _as_lookups(at: Attempt, split: Split) -> Replacement:
     indicators: dict[Part, Indicator] = {}
-    for part in split.parts if split else ():
-        found = find_indicator(workspace, part.tensor)
+    for part in split.parts:  # One part may be declined, and the others rewritten.
+        found = find_indicator(at.workspace, part.tensor)
         if isinstance(found, str):
-            editor.decline(node, found)
+            at.editor.decline(at.node, found)
         elif found and found.depth < _FEWEST_CLASSES:
-            editor.decline(node, f"{found.depth} classes are multiplied as fast as looked up")
+            at.editor.decline(at.node, f"with {found.depth} classes, a look-up is no faster")
         elif found:
             indicators[part] = found
-    if not split or not indicators or not split.accepts():
-        return
-    terms = split.draft([each for found in indicators.values() for each in found.nodes])
+    require(indicators)
+    terms = Terms(at, split, (each for found in indicators.values() for each in found.nodes))
     looked_up, joined = list[Tensor](), dict[Part, Indicator]()
     for part, found in indicators.items():
-        test = None
-        if found.count != 1 and part.width == found.depth:
-            rows = product(part.leading)
-            test = sizes.lookups_pay(terms.draft, rows, found.count, found.depth, part.tensor)
-        if test and found.needs_an_id:
-            count, build = terms.draft.size(found.count, part.tensor), terms.build
-            test = build.op("LogicalAnd", [test, build.op("Greater", [count, build.integers(0)])])
-        if test:
-            quick, general = _bag(terms, part, found), terms.product([part])
-            looked_up.append(guards.choose(editor.graph, terms.build, test, quick, general))
+        if test := _has_few_ids(terms.draft, part, found):
+            looked_up.append(terms.guarded(test, _bag(terms, part, found), [part]))
         else:
             joined[part] = found
-    looked_up += [_look_up(terms, joined, split.product.columns)] if joined else []
+    looked_up += [_look_up(terms, joined, split.matmul.columns)] if joined else []
     width = sum(part.width for part in indicators)
-    detail = f"{width} of the {split.product.rows} rows of the kernel are looked up by id"
-    terms.commit(terms.with_the_rest(looked_up, list(indicators)), detail)
+    detail = f"{width} of the {split.matmul.rows} rows of the kernel are looked up by id"
+    return terms.replacement(terms.with_the_rest(looked_up, list(indicators)), detail)
+
+
+def _has_few_ids(draft: Draft, part: Part, found: Indicator) -> Predicate | None:
+    if found.count == 1 or part.width != found.depth:
+        return None
+    test = sizes.lookups_pay(draft, product(part.leading), found.count, found.depth, part.tensor)
+    if not test or not found.needs_an_id:
+        return test
+    has_ids = draft.build.op("Greater", [draft.size(found.count, part.tensor), 0])
+    return replace(test, tensor=draft.build.both(test.tensor, has_ids))
 
 
 def _ids(draft: Draft, part: Part, found: Indicator, dtype: tf.DType) -> Tensor:
@@ -73,16 +81,13 @@ def _bag(terms: Terms, part: Part, found: Indicator) -> Tensor:
     draft, build = terms.draft, terms.build
     dtype = tf.int32 if draft.graph.dtype(found.ids) == tf.int32 else tf.int64
     ids, table = _ids(draft, part, found, dtype), terms.rows(part.start, part.width)
-    rows = build.op("Minimum", [ids, build.constant(found.depth - 1, dtype)], "ids")
+    rows = build.minimum(ids, found.depth - 1, "ids")
     if not found.refuses_negatives:
-        rows = build.op("Maximum", [rows, build.constant(0, dtype)], "ids")
-    counts = build.cast(build.op("Equal", [rows, ids], "in_range"), draft.graph.dtype(table))
-    operands = [
-        build.op("GatherV2", [table, rows, build.integers(0)], "rows"),
-        build.op("ExpandDims", [counts, build.integers(-1)], "counts"),
-    ]
+        rows = build.maximum(rows, 0, "ids")
+    counts = build.cast(build.equal(rows, ids, "in_range"), draft.graph.dtype(table))
+    rows, counts = build.gather(table, rows, "rows"), build.op("ExpandDims", [counts, -1], "counts")
     # Not a batched matmul, which oneDNN is slow to start.
-    return build.op("Sum", [build.op("Mul", operands, "counted"), build.integers(-2)], "sum")
+    return build.op("Sum", [build.mul(rows, counts, "counted"), -2], "sum")
 
 
 def _look_up(terms: Terms, group: Mapping[Part, Indicator], columns: int) -> Tensor:
@@ -103,15 +108,13 @@ def _look_up(terms: Terms, group: Mapping[Part, Indicator], columns: int) -> Ten
             start += found.depth + 1
     depths, starts, negatives = (build.constant(each, dtype) for each in zip(*bounds, strict=True))
     joined = build.concat(ids, -1, "ids")
-    rows = build.op("Minimum", [joined, depths], "ids")
-    rows = build.op("AddV2", [rows, starts], "ids") if len(blocks) > 2 else rows
-    is_negative = build.op("Less", [joined, build.constant(0, dtype)], "ids")
-    rows = build.op("SelectV2", [is_negative, negatives, rows], "ids")
-    table = build.concat(blocks, 0, "table")
-    found_rows = build.op("GatherV2", [table, rows, build.integers(0)], "rows")
+    rows = build.minimum(joined, depths, "ids")
+    rows = build.add(rows, starts, "ids") if len(blocks) > 2 else rows
+    rows = build.where(build.less(joined, 0, "ids"), negatives, rows, "ids")
+    found_rows = build.gather(build.concat(blocks, 0, "table"), rows, "rows")
     if draft.dims(rows)[-1] == 1:
-        return build.op("Squeeze", [found_rows], "rows", squeeze_dims=[-2])
-    return build.op("Sum", [found_rows, build.integers(-2)], "sum")
+        return build.squeeze(found_rows, [-2], "rows")
+    return build.op("Sum", [found_rows, -2], "sum")
 
 
 def _without_repeats(draft: Draft, ids: Tensor, depth: int) -> Tensor:
@@ -124,11 +127,9 @@ def _without_repeats(draft: Draft, ids: Tensor, depth: int) -> Tensor:
     padding = build.constant([[0, 0]] * (len(dims) - 1) + [[1, 0]], tf.int32)
     padded = build.op("PadV2", [ordered, padding, unused], "previous")
     previous = build.index(padded, [*[slice(None)] * (len(dims) - 1), slice(-1)], "previous")
-    result = build.op("SelectV2", [build.op("Equal", [ordered, previous]), unused, ordered], "ids")
+    result = build.where(build.equal(ordered, previous), unused, ordered, "ids")
     draft.shapes.adopt(ids, result)
     return result
 
 
-PASS = Pass(
-    "one-hot look-up", Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, _rewrite), needs_finite=True
-)
+PASS = Pass("one-hot look-up", Numerics.ROUNDING, _as_lookups, Stage.MERGE + 40, needs_finite=True)

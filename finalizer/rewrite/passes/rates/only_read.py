@@ -3,14 +3,14 @@
     f(x)[:, -1]             =  f(x[:, -1:])[:, 0]
     gather(x @ W, ids, 1)   =  x @ gather(W, ids, 1)
 
-The selection moves up until an op mixes the positions, or something else reads them all. In
-attention it thus reaches the queries, and leaves the keys and values whole.
+The selection moves up until an op combines values along its axis, or something else reads them all.
+In attention it thus reaches the queries, and leaves the keys and values whole.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from finalizer.graph.dimensions import Dim, covers, product, quotient
 from finalizer.graph.ir import Node, Tensor
@@ -19,56 +19,68 @@ from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.axes import Place
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rates.draft import Draft
 from finalizer.rewrite.passes.rates.selections import SELECTORS, Gathered, Selection, selections_of
 from finalizer.rewrite.passes.rates.unread import Step, steps_before
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.tags import MOVED_GATHER
 
 _ROLE = "moved up"
 
 
-def _run(editor: Editor) -> None:
-    workspace = editor.workspace
+def _selections(editor: Editor) -> Iterator[tuple[Node, Selection]]:
+    workspace, graph = editor.workspace, editor.graph
     for node in reversed(list(workspace.live_nodes(SELECTORS))):
-        if node.name not in editor.graph.nodes or node.role == _ROLE:
+        if node.name not in graph.nodes or node.role == _ROLE:
             continue
-        if workspace.is_fixed(node.inputs[0]) or editor.graph[node.inputs[0]].op == "Shape":
-            continue
-        for selection in selections_of(workspace.shapes, node):
-            steps, reason = steps_before(workspace, selection)
-            if steps and _Narrower(editor, selection, steps).commit():
-                break
-            if reason and not steps:
-                editor.decline(node, reason)
+        if not workspace.is_fixed(node.inputs[0]) and graph[node.inputs[0]].op != "Shape":
+            for selection in selections_of(workspace.shapes, node):
+                yield node, selection
+                if node.name not in graph.nodes:
+                    break
 
 
-class _Narrower:
+@region_rule(_selections)
+def _push_up(at: Attempt, selection: Selection) -> Replacement:
+    steps, reason = steps_before(at.workspace, selection)
+    # A slice of a vector of sizes is no work that a user would miss in the report.
+    require(steps, "" if at.shapes.sizes_in(at.node.inputs[0]) else reason)
+    draft = Draft(at, [*steps, at.node])
+    result = _Selected(draft, selection, steps).result()
+    detail = f"{len(steps)} ops compute only the positions that it reads"
+    return draft.replacement({at.node.tensor: result}, detail)
+
+
+class _Selected:
     """Builds the steps anew, on the selected positions."""
 
-    def __init__(self, editor: Editor, selection: Selection, steps: Mapping[Node, Step]) -> None:
-        self._draft = Draft(editor, selection.node, [*steps, selection.node])
-        self._selection, self._steps = selection, steps
-        self._narrow: dict[tuple[Tensor, Place], Tensor] = {}
+    def __init__(self, draft: Draft, selection: Selection, steps: Mapping[Node, Step]) -> None:
+        self._draft, self._selection, self._steps = draft, selection, steps
+        self._built: dict[tuple[Tensor, Place], Tensor] = {}
         self._moved: list[Tensor] = []
         self._reads_kernel_rows = False
 
-    def commit(self) -> bool:
+    def result(self) -> Tensor:
         draft, selection = self._draft, self._selection
         for node, step in reversed(list(self._steps.items())):
-            self._narrow[node.tensor, step.place] = self._copy(node, step)
+            self._built[node.tensor, step.place] = self._copy(node, step)
         taken = self._taken(selection.node.inputs[0], Place(selection.axis))
         result = draft.checked(selection.finish(draft, taken))
-        if isinstance(selection, Gathered):
-            # All take the same ids from as many positions, so to check one will do.
-            draft.graph[self._moved[0]].tags |= {MOVED_GATHER}
-            test = selection.test(draft, reads_kernel_rows=self._reads_kernel_rows)
-            result = draft.chosen(test, result, selection.node, _ROLE)
-        detail = f"{len(self._steps)} ops compute only the positions that it reads"
-        return draft.commit({selection.node.tensor: result}, detail)
+        if not isinstance(selection, Gathered):
+            return result
+        # All take the same ids from as many positions, so to check one will do.
+        draft.graph[self._moved[0]].tags |= {MOVED_GATHER}
+        test = selection.test(draft, reads_kernel_rows=self._reads_kernel_rows)
+        return draft.guarded(test, result, selection.node, _ROLE)
 
     def _taken(self, tensor: Tensor, place: Place) -> Tensor:
-        if (tensor, place) not in self._narrow:
+        if (tensor, place) not in self._built:
             draft, axis, dims = self._draft, place.axis, self._draft.dims(tensor)
             if place.is_whole:
                 taken = self._selection.take(draft, tensor, axis)
@@ -81,8 +93,8 @@ class _Narrower:
                 taken = self._taken(apart, Place(axis + 1))
                 joined = product(draft.dims(taken)[axis : axis + 3])
                 taken = draft.reshaped(taken, [*dims[:axis], joined, *dims[axis + 1 :]], taken)
-            self._narrow[tensor, place] = taken
-        return self._narrow[tensor, place]
+            self._built[tensor, place] = taken
+        return self._built[tensor, place]
 
     def _own_size(self, tensor: Tensor, place: Place) -> Dim:
         whole = self._draft.dims(tensor)[place.axis]
@@ -124,9 +136,8 @@ class _Narrower:
             # Fused with a bias, this is slow on one row, and ends the process if it has no ids.
             scores = found.with_operands(build, found.x, rows, transposed=True)
             return guards.opaque(draft.graph, scores, draft.shapes.partial(scores))
-        column = build.op("ExpandDims", [found.x, build.integers(2)], "column")
-        scores = build.op("BatchMatMulV2", [rows, column], "read")
-        return build.op("Squeeze", [scores], "read", squeeze_dims=[2])
+        column = build.op("ExpandDims", [found.x, 2], "column")
+        return build.squeeze(build.op("BatchMatMulV2", [rows, column], "read"), [2], "read")
 
     def _reshape(self, node: Node, step: Step) -> Tensor:
         draft, build, selection = self._draft, self._draft.build, self._selection
@@ -136,9 +147,8 @@ class _Narrower:
         if step.may_join_batch:
             # Either the batch stays as it is, or it becomes one row that holds all positions.
             old, new = (draft.size(dims[0], node.tensor) for dims in (before, after))
-            factor = build.op("SelectV2", [build.op("Equal", [old, new]), build.integers(1), old])
-            size = build.op("Mul", [factor, draft.size(before[1], source)], "size")
-            draft.known_sizes[after[1]] = size
+            factor = build.where(build.equal(old, new), 1, old)
+            draft.known_sizes[after[1]] = build.mul(factor, draft.size(before[1], source), "size")
             return selection.take(draft, build.op("Reshape", [taken, draft.vector(sizes)]), 1)
         own = self._own_size(node.tensor, place)
         draft.require_equal(self._own_size(source, inner), own, node.tensor)
@@ -146,8 +156,8 @@ class _Narrower:
             sizes[place.axis] = selection.count(draft, own, node.tensor)
             if not place.is_whole:
                 others = draft.size(product([place.before, place.after]), selection.node.inputs[0])
-                sizes[place.axis] = build.op("Mul", [others, sizes[place.axis]], "size")
+                sizes[place.axis] = build.mul(others, sizes[place.axis], "size")
         return build.op("Reshape", [taken, draft.vector(sizes)], "reshaped")
 
 
-PASS = Pass("only what is read", Numerics.ROUNDING, _run, repeats=True)
+PASS = Pass("only what is read", Numerics.ROUNDING, _push_up, Stage.ALGEBRA + 30, repeats=True)

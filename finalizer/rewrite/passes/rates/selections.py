@@ -12,6 +12,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.analysis.axes import WHOLE
+from finalizer.rewrite.guards import Predicate
 from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
 
@@ -46,13 +47,10 @@ class Sliced:
 
     def count(self, draft: Draft, size: Dim, near: Tensor) -> Tensor:
         """How many positions it takes of `size`."""
-        build = draft.build
         if not isinstance(self.index, slice):
-            return build.integers(1)
-        positions = build.op(
-            "Range", [build.integers(0), draft.size(size, near), build.integers(1)]
-        )
-        return build.op("Size", [self.take(draft, positions, 0)], "size")
+            return draft.build.integers(1)
+        positions = draft.build.op("Range", [0, draft.size(size, near), 1])
+        return draft.build.op("Size", [self.take(draft, positions, 0)], "size")
 
     def finish(self, draft: Draft, taken: Tensor) -> Tensor:
         """The node's result, from its input with these positions alone."""
@@ -81,10 +79,10 @@ class Gathered:
 
     def take(self, draft: Draft, tensor: Tensor, axis: int, *, shared: bool = False) -> Tensor:
         """A `shared` tensor has no axis for the batch."""
-        inputs = [tensor, self.ids(draft), draft.build.integers(axis)]
-        return draft.build.op("GatherV2", inputs, "read", batch_dims=int(self.per_row > shared))
+        batch = int(self.per_row > shared)
+        return draft.build.op("GatherV2", [tensor, self.ids(draft), axis], "read", batch_dims=batch)
 
-    def test(self, draft: Draft, *, reads_kernel_rows: bool) -> Tensor | None:
+    def test(self, draft: Draft, *, reads_kernel_rows: bool) -> Predicate | None:
         """Whether a request has few enough ids, or None if all have."""
         *rows, count = self._dims(draft)
         size = draft.dims(self.node.inputs[0])[self.axis]
@@ -96,11 +94,9 @@ class Gathered:
         return draft.size(self._dims(draft)[-1], self.node.inputs[1])
 
     def finish(self, draft: Draft, taken: Tensor) -> Tensor:
-        ids = self.node.inputs[1]
+        x, ids, _ = self.node.inputs
         if self.per_row:
-            draft.require_equal(
-                draft.dims(self.node.inputs[0])[0], draft.dims(ids)[0], self.node.tensor
-            )
+            draft.require_equal(draft.dims(x)[0], draft.dims(ids)[0], self.node.tensor)
         if draft.dims(ids) == self._dims(draft):
             return taken
         return draft.reshaped(taken, draft.dims(self.node.tensor), self.node.tensor)

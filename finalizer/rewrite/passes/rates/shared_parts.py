@@ -1,4 +1,4 @@
-"""Splits a product over a concatenation, where a part changes less often than the rest.
+"""Splits a matmul over a concatenation, where a part changes less often than the rest.
 
     concat(tile(user), items) @ W + b     =  items @ W[k:] + (user @ W[:k] + b)
     concat(gather(E, ids), x) @ W         =  gather(E @ W[:k], ids) + x @ W[k:]
@@ -9,37 +9,42 @@ A repeated part becomes a bias. A fixed part, or a table, is multiplied once, fo
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from finalizer.graph import dimensions, ops
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
-from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.indicators import behind_reshapes
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS
 from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, find_repeat
-from finalizer.rewrite.passes.base import Editor, Pass, at_each
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rates.once_per_request import few_are_picked_from, repeated
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    form_rule,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.workspace import Workspace
 
-# A narrower row is multiplied faster than the wide row of its product is fetched and added.
+# A narrower row is multiplied faster than the wide row of its matmul is fetched and added.
 _NARROWEST_LOOKUP = 16
+_Lookups = dict[Part, list[Node]]
 
 
-def _split_shared(editor: Editor, node: Node, *, has_fixed: bool) -> None:
-    workspace, split = editor.workspace, Split.match(editor, node)
-    if not split or len(split.parts) < 2:
-        return
+def _split_shared(at: Attempt, split: Split, *, has_fixed: bool) -> Replacement:
+    workspace = at.workspace
+    require(len(split.parts) > 1)
     repeats = {part: found for part in split.parts if (found := _repeat_in(workspace, part))}
     fixed = [part for part in split.parts if workspace.is_fixed(part.tensor)]
     is_fixed = bool(fixed) or any(workspace.is_fixed(each.base) for each in repeats.values())
-    if not (fixed or repeats) or is_fixed != has_fixed or not split.accepts():
-        return
-    terms = split.draft([each for part in repeats for each in _moves(workspace, part.tensor)])
+    require((fixed or repeats) and is_fixed == has_fixed)
+    terms = Terms(at, split, (each for part in repeats for each in _moves(workspace, part.tensor)))
     rest = [part for part in split.parts if part not in repeats and part not in fixed]
-    full = [terms.product(parts) for parts in (rest, fixed) if parts]
+    full = [terms.matmul(parts) for parts in (rest, fixed) if parts]
     small, groups = list[Tensor](), _alike(workspace, repeats)
     sizes = [_unrepeated_size(split, repeats, axis) for axis in range(len(split.parts[0].leading))]
     is_broadcast = [_is_one_row(repeats[group[0]], sizes) for group in groups]
@@ -51,8 +56,8 @@ def _split_shared(editor: Editor, node: Node, *, has_fixed: bool) -> None:
     cheapest = small or full
     cheapest[-1] = terms.biased(cheapest[-1])
     width = sum(part.width for part in (*repeats, *fixed))
-    detail = f"{width} of the {split.product.rows} inputs of the product are not multiplied per row"
-    terms.commit(_sum(terms, full, small), detail)
+    detail = f"{width} of the {split.matmul.rows} inputs of the matmul are not multiplied per row"
+    return terms.replacement(_sum(terms, full, small), detail)
 
 
 def _repeat_in(workspace: Workspace, part: Part) -> Repeat | None:
@@ -76,7 +81,7 @@ def _moves(workspace: Workspace, tensor: Tensor) -> list[Node]:
 
 
 def _alike(workspace: Workspace, repeats: Mapping[Part, Repeat]) -> list[list[Part]]:
-    """The parts that can share one small product."""
+    """The parts that can share one small matmul."""
     groups: dict[object, list[Part]] = {}
     for part, each in repeats.items():
         rows = each.rows if each.order in (Order.STRETCHED, Order.PICKED) else None
@@ -95,18 +100,16 @@ def _is_one_row(repeat: Repeat, sizes: Sequence[Dim | None]) -> bool:
 def _repeated_term(
     terms: Terms, repeats: Mapping[Part, Repeat], group: Sequence[Part], is_one_row: bool
 ) -> Tensor:
-    """The product of the group. One row is left for the sum to broadcast."""
+    """The matmul of the group. One row is left for the sum to broadcast."""
     draft, first, repeat = terms.draft, group[0], repeats[group[0]]
     bases = [draft.reshaped(repeats[p].base, repeats[p].dims, p.tensor) for p in group]
     if not is_one_row:
-        quick = repeated(draft, repeat, terms.product(group, bases), first.tensor)
-        if test := few_are_picked_from(draft, repeat):
-            return guards.choose(draft.graph, terms.build, test, quick, terms.product(group))
-        return quick
+        quick = repeated(draft, repeat, terms.matmul(group, bases), first.tensor)
+        return terms.guarded(few_are_picked_from(draft, repeat), quick, group)
     rows = terms.build.concat(bases, -1, "parts")
     if not repeat.is_single:  # The one row, or one that nothing reads in an empty request.
-        rows = terms.build.op("Sum", [rows, terms.build.integers(repeat.axis)], keep_dims=True)
-    return terms.product(group, [rows if draft.workspace.is_fixed(rows) else draft.checked(rows)])
+        rows = terms.build.op("Sum", [rows, repeat.axis], keep_dims=True)
+    return terms.matmul(group, [rows if draft.workspace.is_fixed(rows) else draft.checked(rows)])
 
 
 def _unrepeated_size(split: Split, repeats: Mapping[Part, Repeat], axis: int) -> Dim | None:
@@ -120,25 +123,25 @@ def _sum(terms: Terms, full: Sequence[Tensor], small: Sequence[Tensor]) -> Tenso
     rows = [term for term in small if set(draft.dims(term)[:-1]) == {1}]
     others = [terms.total(full)] if full else []
     others += [term for term in small if term not in rows]
-    add = functools.partial(functools.reduce, lambda a, b: build.op("AddV2", [a, b], "sum"))
-    if rows and others:  # TensorFlow fuses this form with the product and its activation.
+    add = functools.partial(functools.reduce, lambda a, b: build.add(a, b, "sum"))
+    if rows and others:  # TensorFlow fuses this form with the matmul and its activation.
         return draft.checked(build.op("BiasAdd", [add(others), build.reshape(add(rows), [-1])]))
     return draft.checked(add([*others, *rows]))
 
 
-def _split_lookups(editor: Editor, node: Node) -> None:
-    workspace, split = editor.workspace, Split.match(editor, node)
-    if not split or len(split.parts) < 2:
-        return
-    lookups = {part: found for part in split.parts if (found := _lookup_in(workspace, part))}
-    if not lookups or not split.accepts():
-        return
-    # Each table grows to the width of the product, so the shortest are the first to be worth it.
-    parts = sorted(
-        lookups, key=lambda p: workspace.shapes.bytes(lookups[p][-1].inputs[0]) / p.width
-    )
-    while parts and not _try_lookups(split, {part: lookups[part] for part in parts}):
-        del parts[len(parts) // 2 :]
+def _lookups(editor: Editor) -> Iterator[tuple[Node, tuple[Split, _Lookups]]]:
+    """All the look-ups ahead of a matmul, and then ever fewer until a rewrite is worth it."""
+    workspace = editor.workspace
+    for node in workspace.live_nodes(MATMUL_SPELLINGS):
+        split = Split.match(workspace, node)
+        if not split or len(split.parts) < 2:
+            continue
+        lookups = [(part, found) for part in split.parts if (found := _lookup_in(workspace, part))]
+        # Each table grows to the width of the matmul, so the shortest are the first to be worth it.
+        lookups.sort(key=lambda each: workspace.shapes.bytes(each[1][-1].inputs[0]) / each[0].width)
+        while lookups and node.name in editor.graph.nodes:
+            yield node, (split, dict(lookups))
+            del lookups[len(lookups) // 2 :]
 
 
 def _lookup_in(workspace: Workspace, part: Part) -> list[Node] | None:
@@ -154,20 +157,22 @@ def _lookup_in(workspace: Workspace, part: Part) -> list[Node] | None:
     return [*views, node] if workspace.is_fixed(table) and is_one_row and is_wide else None
 
 
-def _try_lookups(split: Split, lookups: Mapping[Part, list[Node]]) -> bool:
-    terms, found = split.draft([node for nodes in lookups.values() for node in nodes]), []
+@region_rule(_lookups)
+def _split_lookups(at: Attempt, found: tuple[Split, _Lookups]) -> Replacement:
+    split, lookups = found
+    terms, rows = Terms(at, split, (node for nodes in lookups.values() for node in nodes)), []
     for part, (*_, lookup) in lookups.items():
         table, ids, *axis = lookup.inputs
         ids = terms.draft.reshaped(ids, part.leading, part.tensor)
-        found.append(terms.build.copy(lookup, [terms.product([part], [table]), ids, *axis]))
-    detail = f"{len(lookups)} tables hold their part of the product"
-    return terms.commit(terms.with_the_rest(found, list(lookups)), detail)
+        rows.append(at.build.copy(lookup, [terms.matmul([part], [table]), ids, *axis]))
+    detail = f"{len(lookups)} tables are multiplied by their part of the kernel ahead of time"
+    return terms.replacement(terms.with_the_rest(rows, list(lookups)), detail)
 
 
-def _pass(name: str, rule: functools.partial[None]) -> Pass:
-    return Pass(name, Numerics.ROUNDING, at_each(MATMUL_SPELLINGS, rule), needs_finite=True)
-
-
-FIXED = _pass("partly weights-only", functools.partial(_split_shared, has_fixed=True))
-REPEATED = _pass("once per request", functools.partial(_split_shared, has_fixed=False))
-LOOKED_UP = _pass("partly weights-only", functools.partial(_split_lookups))
+_rule = form_rule(MATMUL_SPELLINGS, Split.match)
+_split_fixed = _rule(functools.partial(_split_shared, has_fixed=True))
+_split_repeated = _rule(functools.partial(_split_shared, has_fixed=False))
+_pass = functools.partial(Pass, needs_finite=True)
+FIXED = _pass("partly weights-only", Numerics.ROUNDING, _split_fixed, Stage.MERGE + 20)
+REPEATED = _pass("once per request", Numerics.ROUNDING, _split_repeated, Stage.MERGE + 30)
+LOOKED_UP = _pass("partly weights-only", Numerics.ROUNDING, _split_lookups, Stage.MERGE + 50)

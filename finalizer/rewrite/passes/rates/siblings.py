@@ -9,7 +9,7 @@ values must be cut apart again, which costs about what it saves, so tuning decid
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
@@ -17,19 +17,24 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.indicators import behind_reshapes
 from finalizer.rewrite.forms.layers import Layer
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.side_by_side import JOINS, operands_and_axis
 from finalizer.rewrite.passes.rates.draft import Draft, why_left_alone
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.workspace import Workspace
 
+_Layers = dict[Tensor, Layer]  # By result.
 
-def _run(editor: Editor) -> None:
-    workspace = editor.workspace
-    layers = {each.result: each for group in _siblings(workspace) for each in group}
-    for join in workspace.live_nodes(JOINS) if layers else ():
-        _merge_joined(editor, join, layers)
-    for group in _siblings(workspace):
-        _merge_and_cut(editor, group)
+
+def _joins(editor: Editor) -> Iterator[tuple[Node, _Layers]]:
+    layers = {each.result: each for group in _siblings(editor.workspace) for each in group}
+    return ((join, layers) for join in (editor.workspace.live_nodes(JOINS) if layers else ()))
 
 
 def _siblings(workspace: Workspace) -> list[list[Layer]]:
@@ -58,29 +63,28 @@ def _merged(build: Builder, group: Sequence[Layer], *, interleaved: bool = False
             return weights
         width = group[0].width
         order = [at * width + unit for unit in range(width) for at in range(len(group))]
-        return build.op("GatherV2", [weights, build.integers(order), build.integers(axis)], part)
+        return build.op("GatherV2", [weights, order, axis], part)
 
-    product, *steps = group[0].nodes
-    result = build.copy(product, [product.inputs[0], joined(0, group[0].kernel_axis, "kernel")])
+    matmul, *steps = group[0].nodes
+    result = build.copy(matmul, [matmul.inputs[0], joined(0, group[0].kernel_axis, "kernel")])
     for index, step in enumerate(steps, 1):
         result = build.copy(step, [result, *(joined(index, 0, "bias") for _ in step.inputs[1:])])
     return result
 
 
-def _merge_joined(editor: Editor, join: Node, layers: dict[Tensor, Layer]) -> None:
-    workspace = editor.workspace
+@region_rule(_joins)
+def _merge_joined(at: Attempt, layers: _Layers) -> Replacement:
+    workspace, join = at.workspace, at.node
     operands, axis = operands_and_axis(workspace, join)
     found = {each: _joined_layer(workspace, join, each, axis, layers) for each in operands}
     runs = [list(run) for _, run in itertools.groupby(operands, lambda each: _kind(found[each]))]
     groups = [[layer for each in run if (layer := found[each])] for run in runs]
     merged = [group for group in groups if len(group) > 1]
-    if not merged or (join.op == "Pack" and len(runs) > 1):
-        return
-    if not all(editor.accepts(join, _objection(workspace, group)) for group in merged):
-        return
+    require(merged and (join.op != "Pack" or len(runs) == 1))
+    decline_if(*(_objection(workspace, group) for group in merged), at.editor.objection(join))
     views = [node for each in operands for node in behind_reshapes(workspace, each)[1]]
     leaving = [node for group in merged for layer in group for node in layer.nodes]
-    draft, parts = Draft(editor, join, [join, *views, *leaving]), list[Tensor]()
+    draft, parts = Draft(at, [join, *views, *leaving]), list[Tensor]()
     for run, group in zip(runs, groups, strict=True):
         if len(group) < 2:
             parts += run
@@ -92,7 +96,7 @@ def _merge_joined(editor: Editor, join: Node, layers: dict[Tensor, Layer]) -> No
             result = draft.reshaped(result, [*leading, *last], result)
         parts.append(result)
     detail = f"{sum(map(len, merged))} layers on one input run together"
-    draft.commit({join.tensor: draft.build.concat(parts, axis, "joined")}, detail)
+    return draft.replacement({join.tensor: draft.build.concat(parts, axis, "joined")}, detail)
 
 
 def _kind(layer: Layer | None) -> Hashable:
@@ -100,7 +104,7 @@ def _kind(layer: Layer | None) -> Hashable:
 
 
 def _joined_layer(
-    workspace: Workspace, join: Node, operand: Tensor, axis: int, layers: dict[Tensor, Layer]
+    workspace: Workspace, join: Node, operand: Tensor, axis: int, layers: _Layers
 ) -> Layer | None:
     """The layer whose units the operand puts beside, above or between those of its neighbours."""
     layer = layers.get(behind_reshapes(workspace, operand)[0])
@@ -113,19 +117,23 @@ def _joined_layer(
     return layer if axis and (given, axis) in fitting else None
 
 
-def _merge_and_cut(editor: Editor, group: Sequence[Layer]) -> None:
-    first = group[0].nodes[0]
-    if not editor.accepts(first, _objection(editor.workspace, group)):
-        return
-    if not editor.is_preferred(first, is_close_call=True):
-        editor.decline(first, "cutting one result apart costs about what it saves; tuning tries it")
-        return
-    build = editor.build(first)
-    widths, axis = build.integers([each.width for each in group]), build.integers(group[0].axis)
-    parts = build.op("SplitV", [_merged(build, group), widths, axis], "cut", num_split=len(group))
+@region_rule(lambda editor: ((each[0].nodes[0], each) for each in _siblings(editor.workspace)))
+def _merge_and_cut(at: Attempt, group: list[Layer]) -> Replacement:
+    decline_if(_objection(at.workspace, group), at.editor.objection(at.node))
+    reason = "splitting one merged result costs about what merging saves; --tune measures it"
+    require(at.editor.is_preferred(at.node, is_close_call=True), reason)
+    widths, merged = [each.width for each in group], _merged(at.build, group)
+    parts = at.build.op("SplitV", [merged, widths, group[0].axis], "cut", num_split=len(group))
     results = {each.result: Tensor(parts.node, index) for index, each in enumerate(group)}
     nodes = [node for each in group for node in each.nodes]
-    editor.replace_if_faster(first, results, f"{len(group)} layers on one input run as one", nodes)
+    return Replacement(
+        results, f"{len(group)} layers on one input run as one", nodes, if_faster=True
+    )
 
 
-PASS = Pass("siblings", Numerics.ROUNDING, _run)
+def _run(editor: Editor) -> None:
+    _merge_joined(editor)
+    _merge_and_cut(editor)
+
+
+PASS = Pass("siblings", Numerics.ROUNDING, _run, Stage.MERGE + 10)

@@ -1,4 +1,4 @@
-"""Finds the ops of whose results nothing but a selection is read."""
+"""Finds the ops whose results are read only through one slice or gather."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from finalizer.rewrite.passes.rates.draft import reads_shape, why_left_alone
 from finalizer.rewrite.passes.rates.selections import Selection, Sliced
 from finalizer.rewrite.workspace import Workspace
 
-_UNSURE = "the sizes of its inputs are not known to be equal"
+_UNSURE = "whose inputs may broadcast: their sizes are not known to be equal"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def steps_before(workspace: Workspace, selection: Selection) -> tuple[dict[Node,
         reason = "" if other_places else why_left_alone(workspace, node)
         step = _step(workspace, selection, node, place) if reason is None else reason
         if isinstance(step, Step) and others:
-            step = f"{node.label} is also used by {others[0].label}"
+            step = _stopped(node, f"whose whole result is also used by {others[0].label}")
         if isinstance(step, str):
             reasons.append(step)
             continue
@@ -62,6 +62,10 @@ def steps_before(workspace: Workspace, selection: Selection) -> tuple[dict[Node,
     return steps, next(iter(reasons), "")
 
 
+def _stopped(node: Node, why: str) -> str:
+    return f"it cannot move ahead of {node.label} ({node.op}), {why}"
+
+
 def _step(workspace: Workspace, selection: Selection, node: Node, place: Place) -> Step | str:
     shapes = workspace.shapes
     if node.op == "Reshape":
@@ -69,20 +73,18 @@ def _step(workspace: Workspace, selection: Selection, node: Node, place: Place) 
     if (routes := axes.routes(shapes, node)) is None:
         return ""
     if axes.can_fail(workspace.graph, node):
-        return f"{node.label} must still fail on a bad value that is not read"
+        return _stopped(node, "which must still fail on a bad value at a position that is not read")
     whole, sources = (shapes.dims(node.tensor) or ())[place.axis], {}
+    broadcasts = node.op in axes.BROADCASTING
     for index, axis in axes.sources(routes, place.axis).items():
-        size, broadcasts = (
-            (shapes.dims(node.inputs[index]) or ())[axis],
-            node.op in axes.BROADCASTING,
-        )
+        size = (shapes.dims(node.inputs[index]) or ())[axis]
         if broadcasts and size == 1:
             continue
         if size != whole and not (place.is_whole and (selection.is_an_end or not broadcasts)):
-            return f"at {node.label}, {_UNSURE}"
+            return _stopped(node, _UNSURE)
         sources[index] = place._replace(axis=axis)
     if not sources:
-        return f"{node.label} mixes the positions"
+        return _stopped(node, "which combines values along the selected axis")
     step = Step(place, sources)
     if not place.is_whole and 1 in sources and Matmul.match(workspace, node):
         return ""
@@ -100,7 +102,7 @@ def _for_each_row(workspace: Workspace, node: Node, step: Step) -> Step | str:
         if len(dims) == 2 and (is_vector or (index == 1 and Matmul.match(workspace, node))):
             shared.append(index)
         elif batch.get(index) != 0 or own[0] != dims[0]:
-            return f"at {node.label}, {_UNSURE}"
+            return _stopped(node, _UNSURE)
     return Step(step.place, step.sources, tuple(shared))
 
 
@@ -121,4 +123,4 @@ def _through_reshape(shapes: Shapes, selection: Selection, node: Node, place: Pl
         is_one_end = isinstance(selection, Sliced) and selection.index in (0, -1)
         if is_open and is_one_end and covers(before[0], after[0]):
             return Step(place, {0: place}, may_join_batch=True)
-    return f"{node.label} may mix the positions"
+    return _stopped(node, "which may split the selected axis or merge it with another")
