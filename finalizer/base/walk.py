@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import TypeVar
 
@@ -18,14 +17,14 @@ def walk(
     An item for which `stop` holds is given too, but not followed. `step` sees an item only after
     the caller has.
     """
-    seen = dict.fromkeys(starts)
-    pending = deque(seen)
-    while pending:
-        yield (item := pending.popleft())
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:  # Grows while it is read.
+        yield item
         for each in () if stop and stop(item) else step(item):
             if each not in seen:
-                seen[each] = None
-                pending.append(each)
+                seen.add(each)
+                found.append(each)
 
 
 def post_order(

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.runtime.meta_graph import nodes_of
 from finalizer.runtime.protos import function_pb2
 
 
@@ -25,25 +26,31 @@ class Body:
 
     @classmethod
     def parse(cls, function: Any, functions: dict[str, Any]) -> Body:
-        graph, name = Graph(functions), function.signature.name
-        tensors: dict[str, Tensor] = {}
-        for proto in function.node_def:
-            graph.put(Node(proto.name, proto.op, (), (), proto, (name, proto.name)))
-            for output, (suffix, _) in enumerate(attributes.outputs(proto, functions)):
-                tensors[f"{proto.name}:{suffix}"] = Tensor(proto.name, output)
-        inner = list(graph.nodes.values())
+        graph = Graph(functions)
+        inner = [graph.put(node) for node in Node.all_in(function)]
         done = graph.add("NoOp", [], "done")
         graph.connect(done, [], sorted(function.control_ret.values()) or _effects(graph, inner))
         body = cls(function, graph, [], [], done)
         graph.anchors.add(done.name)
-        for argument in function.signature.input_arg:
-            tensors[argument.name] = body.add_argument(argument.name, tf.as_dtype(argument.type))
+        arguments = {
+            each.name: body.add_argument(each.name, tf.as_dtype(each.type))
+            for each in function.signature.input_arg
+        }
+
+        def tensor(text: str) -> Tensor:
+            """A function names a tensor "argument", or "node:output:position"."""
+            name, _, suffix = text.partition(":")
+            if not suffix:
+                return arguments[name]
+            return Tensor(name, attributes.output_index(graph[name].proto, functions, suffix))
+
         for node in inner:
-            inputs = [tensors[text] for text in node.proto.input if text[0] != "^"]
-            controls = [text[1:] for text in node.proto.input if text[0] == "^"]
-            graph.connect(node, inputs, [tensors[c].node if c in tensors else c for c in controls])
+            texts = node.proto.input[:]
+            controls = [text[1:] for text in texts if text[0] == "^"]
+            controls = [arguments[name].node if name in arguments else name for name in controls]
+            graph.connect(node, [tensor(text) for text in texts if text[0] != "^"], controls)
         for result in function.signature.output_arg:
-            body.add_result(tensors[function.ret[result.name]], tf.as_dtype(result.type))
+            body.add_result(tensor(function.ret[result.name]), tf.as_dtype(result.type))
         return body
 
     def add_argument(self, name: str, dtype: tf.DType) -> Tensor:
@@ -74,7 +81,7 @@ class Body:
         inner = [node for node in self.graph.nodes.values() if node.tensor not in texts]
         texts |= _texts_of_outputs(inner, functions)
         for node in inner:
-            node.write_to(function.node_def.add(), [texts[tensor] for tensor in node.inputs])
+            node.write_to(nodes_of(function).add(), [texts[tensor] for tensor in node.inputs])
         for result in self.results:
             key = self.graph.fresh_name("output")
             function.signature.output_arg.add(name=key, type=result.attr("T").as_datatype_enum)
@@ -110,9 +117,9 @@ def _effects(graph: Graph, nodes: list[Node]) -> list[str]:
 
 
 def is_plain(function: Any) -> bool:
-    """Whether its body may be copied or edited: no generic types, frames or stand-ins."""
+    """Whether its body may be copied or edited: it is not generic, and has no TF1 control flow."""
     return not (
         function.signature.attr
-        or "api_implements" in function.attr  # The runtime swaps it for a GPU twin, as a whole.
-        or any(proto.op in ops.TF1_CONTROL_FLOW for proto in function.node_def)
+        or "api_implements" in function.attr  # The runtime may swap it for a GPU version.
+        or any(proto.op in ops.TF1_CONTROL_FLOW for proto in nodes_of(function))
     )

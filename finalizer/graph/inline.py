@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from finalizer.base.walk import post_order
 from finalizer.graph import ops, placement
 from finalizer.graph.functions import Body, is_plain
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.runtime.meta_graph import CALL_OPS
+
+# A call, and the functions that it was copied from. A recursive call stays a call.
+_Site = tuple[Node, frozenset[str]]
 
 
 def inline_calls(graph: Graph, *, is_compiled: bool = False) -> None:
@@ -15,26 +19,27 @@ def inline_calls(graph: Graph, *, is_compiled: bool = False) -> None:
     gated = ops.gated_nodes(graph.order())
     bodies: dict[str, Body | None] = {}
     results: dict[Tensor, Tensor] = {}
-    # Each entry also lists its callers, so that a function which calls itself stays a call.
-    pending = [(node, frozenset[str]()) for node in graph.nodes.values() if node.name not in gated]
-    while pending:
-        call, callers = pending.pop()
-        name = _function_to_inline(graph, call, is_compiled)
-        if name is None or name in callers:
-            continue
+
+    def expand(site: _Site) -> list[_Site]:
+        call, callers = site
+        (name,) = ops.functions_called(call.proto, graph.functions)
+        if name in callers or (not is_compiled and ops.is_compiled(call.proto, graph.functions)):
+            return []
         if name not in bodies:
             bodies[name] = _body_to_inline(graph, name)
-        if body := bodies[name]:
-            pending += [(node, callers | {name}) for node in _expand(graph, call, body, results)]
+        copies = _expand(graph, call, body, results) if (body := bodies[name]) else []
+        return _sites(graph, copies, callers | {name})
+
+    # Depth first and last call first: a call must still see which of its inputs have effects.
+    nodes = [node for node in graph.nodes.values() if node.name not in gated]
+    list(post_order(_sites(graph, nodes, frozenset()), expand))
     graph.replace_uses(results)
     graph.prune()
 
 
-def _function_to_inline(graph: Graph, node: Node, is_compiled: bool) -> str | None:
-    if node.op not in CALL_OPS and node.op not in graph.functions:
-        return None
-    (name,) = ops.functions_called(node.proto, graph.functions)
-    return name if is_compiled or not ops.is_compiled(node.proto, graph.functions) else None
+def _sites(graph: Graph, nodes: list[Node], callers: frozenset[str]) -> list[_Site]:
+    calls = [node for node in nodes if node.op in CALL_OPS or node.op in graph.functions]
+    return [(call, callers) for call in reversed(calls)]
 
 
 def _body_to_inline(graph: Graph, name: str) -> Body | None:

@@ -38,11 +38,20 @@ class Graph:
         self._order: list[Node] | None = None
 
     @classmethod
-    def parse(cls, graph_def: Any) -> Graph:
+    def parse(cls, graph_def: Any, model: str = "The model") -> Graph:
+        """`model` is what an error calls it."""
         graph = cls(functions_of(graph_def))
         for proto in graph_def.node:
             graph.put(Node.from_proto(proto))
+        graph.require(graph._users, model)
         return graph
+
+    def require(self, names: Iterable[str], model: str) -> None:
+        if missing := sorted(set(names) - self.nodes.keys()):
+            raise InputError(
+                f"{model} refers to nodes that its graph lacks: {', '.join(missing[:5])}. "
+                "Export the model again."
+            )
 
     def __getitem__(self, key: str | Tensor) -> Node:
         return self.nodes[key if isinstance(key, str) else key.node]
@@ -93,11 +102,10 @@ class Graph:
     def descendants(self, roots: Iterable[str], within: Collection[str] | None = None) -> set[str]:
         """`roots` and all that needs them, not looking beyond the nodes `within`."""
 
-        def allowed(names: Iterable[str]) -> Iterable[str]:
-            return names if within is None else [name for name in names if name in within]
+        def users(name: str) -> list[str]:
+            return [u.name for u in self._users.get(name, ()) if within is None or u.name in within]
 
-        users = self._users
-        return set(walk(allowed(roots), lambda n: allowed([u.name for u in users.get(n, ())])))
+        return set(walk((name for name in roots if within is None or name in within), users))
 
     def freed_by(self, roots: Iterable[Node], keep: Collection[str] = ()) -> list[Node]:
         """`roots`, and the nodes whose values only they need. What they only wait for stays."""

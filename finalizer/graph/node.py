@@ -49,8 +49,9 @@ class Node:
 
     @classmethod
     def from_proto(cls, proto: Any) -> Node:
-        inputs = tuple(Tensor.parse(text) for text in proto.input if text[0] != "^")
-        controls = tuple(text[1:] for text in proto.input if text[0] == "^")
+        texts = proto.input[:]
+        inputs = tuple([Tensor.parse(text) for text in texts if text[0] != "^"])
+        controls = tuple([text[1:] for text in texts if text[0] == "^"])
         return cls(proto.name, proto.op, inputs, controls, proto, ("", proto.name))
 
     @classmethod
@@ -81,7 +82,7 @@ class Node:
         return [tag for tag in self.tags if isinstance(tag, kind)]
 
     def sources(self) -> list[str]:
-        return [*(tensor.node for tensor in self.inputs), *self.controls]
+        return [tensor.node for tensor in self.inputs] + list(self.controls)
 
     def write_to(self, proto: Any, inputs: Iterable[str] | None = None) -> None:
         proto.CopyFrom(self.proto)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,12 @@ import tensorflow as tf
 
 from finalizer.graph import attributes
 from finalizer.graph.ir import Graph
+from finalizer.runtime.meta_graph import nodes_of
 from finalizer.runtime.private import cpu_kernel_constraints
 
 
 def ops_without_cpu_kernel(function: Any, functions: Mapping[str, Any]) -> list[str]:
-    protos = (proto for proto in function.node_def if proto.op not in functions)
+    protos = (proto for proto in nodes_of(function) if proto.op not in functions)
     return sorted({proto.op for proto in protos if not has_cpu_kernel(proto)})
 
 
@@ -35,27 +37,22 @@ def unpin(graph: Graph) -> list[str]:
     A pin to the first CPU stays, since it keeps a large table off a GPU server's card.
     """
     dropped = set()
-
-    def unpinned(proto: Any) -> Any:
-        if not proto.device or (device := _placeable(proto.device)) == proto.device:
-            return proto
-        dropped.add(proto.device)
-        copy = attributes.changed(proto, {})
-        copy.device = device
-        return copy
-
     for node in graph.nodes.values():
-        node.proto = unpinned(node.proto)
+        if _is_pinned(node.proto):
+            dropped.add(node.proto.device)
+            node.set_attrs()  # A proto of its own.
+            node.proto.device = _placeable(node.proto.device)
     for function in graph.functions_used(graph.nodes.values()):
-        protos = [unpinned(proto) for proto in function.node_def]
-        if any(
-            new.device != old.device for new, old in zip(protos, function.node_def, strict=True)
-        ):
-            copy = graph.functions[function.signature.name] = type(function)()
-            copy.CopyFrom(function)
-            del copy.node_def[:]
-            copy.node_def.extend(protos)
+        if any(map(_is_pinned, nodes_of(function))):
+            unpinned = graph.functions[function.signature.name] = copy.deepcopy(function)
+            for proto in filter(_is_pinned, nodes_of(unpinned)):
+                dropped.add(proto.device)
+                proto.device = _placeable(proto.device)
     return sorted(dropped)
+
+
+def _is_pinned(proto: Any) -> bool:
+    return bool(proto.device) and _placeable(proto.device) != proto.device
 
 
 def _placeable(device: str) -> str:

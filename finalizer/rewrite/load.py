@@ -82,10 +82,7 @@ class Model:
 
 def load_model(source: SavedModel, checkpoint: CheckpointReader | None) -> Model:
     meta_graph = source.meta_graph
-    library = meta_graph.graph_def.library.function
-    graph = Graph({function.signature.name: function for function in library})
-    for proto in meta_graph.graph_def.node:
-        graph.put(Node.from_proto(proto))
+    graph = Graph.parse(meta_graph.graph_def, source.folder)
     model = Model(source, graph, {}, init_op_of(meta_graph))
     restore = meta_graph.saver_def.restore_op_name if checkpoint else ""
     restore = Tensor.parse(restore).node
@@ -110,12 +107,7 @@ def _anchor_signatures(model: Model, other_roots: list[str]) -> None:
     graph.fed |= {tensor.node for tensor in model.inputs}
     graph.anchors = graph.fed | {tensor.node for tensor in fetched}
     graph.anchors |= {name for name in (model.init_op, *other_roots) if name}
-    named = graph.anchors | {name for node in graph.nodes.values() for name in node.sources()}
-    if missing := sorted(named - graph.nodes.keys()):
-        raise InputError(
-            f"{model.source.folder} refers to nodes that its graph lacks: "
-            f"{', '.join(missing[:5])}. Export the model again."
-        )
+    graph.require(graph.anchors, model.source.folder)
     _put_outputs_behind_identities(graph, {each for each in fetched if each.node not in graph.fed})
 
 
@@ -158,11 +150,9 @@ def _merge_variable_aliases(graph: Graph) -> None:
 
 def resources_made_in_functions(graph: Graph) -> set[tuple[str, str, str]]:
     """Functions that stay calls can reach these without being handed them."""
+    inside = graph.nodes_inside(*graph.nodes.values())
     return {
-        ops.resource_key(Node(proto.name, proto.op, (), (), proto, ("", proto.name)))
-        for function in graph.functions_used(graph.nodes.values())
-        for proto in function.node_def
-        if proto.op in VARIABLE_OPS or "shared_name" in proto.attr
+        ops.resource_key(n) for n in inside if n.op in VARIABLE_OPS or "shared_name" in n.proto.attr
     }
 
 

@@ -5,7 +5,11 @@ import pytest
 import tensorflow as tf
 
 from finalizer.graph import ops
+from finalizer.rewrite.analysis.resources import classify_resources
+from finalizer.rewrite.load import load_model
+from finalizer.storage.saved_model import SavedModel
 from tests.rewrite.outcome import Outcome
+from tests.rewrite.small_graphs import meta_graph_of
 from tests.small_models import save_graph, spec, weights
 
 v1 = tf.compat.v1
@@ -61,6 +65,56 @@ def test_a_variable_written_through_a_handle_that_a_branch_returns(rewritten):
     outcome.assert_same({"x": np.array(1, "float32")}, "write")
     outcome.assert_same(X)
     assert "a" in [each.name for each in outcome.changes.declined]
+
+
+def add_to(handle):
+    with tf.control_dependencies([tf.raw_ops.AssignAddVariableOp(resource=handle, value=1.0)]):
+        return tf.constant(1)
+
+
+def loop(body, *values):
+    """Unlike tf.while_loop, it lets a handle change places. It runs `body` twice."""
+    specs = [tf.TensorSpec([], tf.int32), *(tf.TensorSpec([], tf.resource) for _ in values)]
+    test = function(lambda i, *_: i < 2).get_concrete_function(*specs)
+    step = function(lambda i, *rest: (i + 1, *body(*rest))).get_concrete_function(*specs)
+    return tf.raw_ops.While(input=[0, *values], cond=test, body=step)[1:]
+
+
+def write_first_and_swap(p, q):
+    add_to(p)
+    return q, p
+
+
+def in_dataset(use):
+    return tf.data.Dataset.range(2).map(lambda _: use()).reduce(0, lambda total, _: total + 1)
+
+
+HANDLE_ROUTES = {
+    "swapped in a loop": (lambda a, b: loop(write_first_and_swap, b.handle, a.handle), set()),
+    "past an idle loop": (
+        lambda a, b: add_to(loop(lambda p, q: (q, q), a.handle, b.handle)[0]),
+        set(),
+    ),
+    "beside a written one": (
+        lambda a, b: add_to(loop(lambda *both: both, a.handle, b.handle)[1]),
+        {"a"},
+    ),
+    "written by a dataset": (lambda a, b: in_dataset(lambda: add_to(a.handle)), {"b"}),
+    "read by a dataset": (lambda a, b: in_dataset(a.read_value), {"a", "b"}),
+    "given to an unknown op": (lambda a, b: tf.raw_ops.Pack(values=[a.handle]), {"b"}),
+}
+
+
+@pytest.mark.parametrize(("route", "fixed"), HANDLE_ROUTES.values(), ids=HANDLE_ROUTES)
+def test_only_a_handle_whose_every_use_is_a_read_is_fixed(route, fixed):
+    def build(x):
+        a, b = (tf.Variable(1.0, name=name) for name in "ab")
+        with tf.control_dependencies(tf.nest.flatten(route(a, b))):
+            return x * (a + b)
+
+    model = load_model(SavedModel("small", meta_graph_of(build, x=[])), None)
+    model.variables = dict.fromkeys("ab")
+    assert classify_resources(model).fixed == fixed
 
 
 @pytest.mark.parametrize("resource", [False, True])

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
-from finalizer.runtime.meta_graph import CALL_OPS, Signature, node_name, signatures_of
+from finalizer.base.walk import walk
+from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.runtime.meta_graph import CALL_OPS, Signature, nodes_of, signatures_of
 from finalizer.runtime.private import op_definition
+
+_Pair = tuple[Tensor, Tensor]
+_CONTROL = -1  # The output that a control edge leaves from.
 
 
 def find_twins(meta_graph: Any) -> dict[str, str]:
@@ -13,65 +20,75 @@ def find_twins(meta_graph: Any) -> dict[str, str]:
     signatures = sorted(
         signatures_of(meta_graph).values(), key=lambda s: s.name != "serving_default"
     )
-    graph = _Graph(meta_graph.graph_def)
+    graph = functools.cache(lambda: Graph.parse(meta_graph.graph_def))
     twins: dict[str, str] = {}
     for index, signature in enumerate(signatures):
-        originals = (each for each in signatures[:index] if each.name not in twins)
-        if original := next((each for each in originals if graph.same(signature, each)), None):
+        originals = (
+            each
+            for each in signatures[:index]
+            if each.name not in twins and _outline(each) == _outline(signature)
+        )
+        if original := next(
+            (each for each in originals if _are_twins(graph(), signature, each)), None
+        ):
             twins[signature.name] = original.name
     return twins
 
 
-class _Graph:
-    def __init__(self, graph_def: Any) -> None:
-        self._nodes = {node.name: node for node in graph_def.node}
-        self._functions = {each.signature.name: each for each in graph_def.library.function}
+def _are_twins(graph: Graph, one: Signature, other: Signature) -> bool:
+    keys = [
+        {Tensor.parse(p.tensor): key for key, p in each.inputs.items()} for each in (one, other)
+    ]
 
-    def same(self, one: Signature, other: Signature) -> bool:
-        if _outline(one) != _outline(other):
-            return False
-        fed = [{port.tensor: key for key, port in each.inputs.items()} for each in (one, other)]
-        pending = [(port.tensor, other.outputs[key].tensor) for key, port in one.outputs.items()]
-        seen = set()
-        while pending:
-            if (pair := pending.pop()) in seen:
-                continue
-            seen.add(pair)
-            left, right = (tensor if ":" in tensor else f"{tensor}:0" for tensor in pair)
-            if left in fed[0] or right in fed[1]:
-                if fed[0].get(left) != fed[1].get(right):
-                    return False
-                continue
-            first, second = (self._nodes[node_name(t)] for t in (left, right))
-            if left.partition(":")[2] != right.partition(":")[2]:
-                return False
-            if first is not second and (_has_identity(first) or not self._alike(first, second)):
-                return False
-            pending += zip(first.input, second.input, strict=True)
-        return True
+    def is_fed(pair: _Pair) -> bool:
+        return pair[0] in keys[0] or pair[1] in keys[1]
 
-    def _alike(self, one: Any, other: Any) -> bool:
-        keys = [{key for key in node.attr if not key.startswith("_")} for node in (one, other)]
-        if (one.op, len(one.input), keys[0]) != (other.op, len(other.input), keys[1]):
-            return False
-        return all(
-            one.attr[key] == other.attr[key]
-            or (one.op in CALL_OPS and key == "f" and self._same_callee(one, other))
-            for key in keys[0]
+    def matches(pair: _Pair) -> bool:
+        left, right = pair
+        if is_fed(pair):
+            return keys[0].get(left) == keys[1].get(right)
+        first, second = graph[left], graph[right]
+        return left.output == right.output and (
+            first is second
+            or (not _has_identity(first) and _alike(graph, first.proto, second.proto))
         )
 
-    def _same_callee(self, *calls: Any) -> bool:
-        one, other = (self._functions[call.attr["f"].func.name] for call in calls)
-        return (
-            list(one.signature.input_arg) == list(other.signature.input_arg)
-            and list(one.signature.output_arg) == list(other.signature.output_arg)
-            and (dict(one.ret), dict(one.control_ret)) == (dict(other.ret), dict(other.control_ret))
-            and len(one.node_def) == len(other.node_def)
-            and all(
-                (a.name, list(a.input)) == (b.name, list(b.input)) and self._alike(a, b)
-                for a, b in zip(one.node_def, other.node_def, strict=True)
-            )
+    def sources(pair: _Pair) -> Iterator[_Pair]:
+        left, right = (
+            [*graph[t].inputs, *(Tensor(c, _CONTROL) for c in graph[t].controls)] for t in pair
         )
+        return zip(left, right, strict=True)
+
+    outputs = [
+        (Tensor.parse(port.tensor), Tensor.parse(other.outputs[key].tensor))
+        for key, port in one.outputs.items()
+    ]
+    return all(map(matches, walk(outputs, sources, stop=is_fed)))
+
+
+def _alike(graph: Graph, one: Any, other: Any) -> bool:
+    keys = [{key for key in node.attr if not key.startswith("_")} for node in (one, other)]
+    if (one.op, len(one.input), keys[0]) != (other.op, len(other.input), keys[1]):
+        return False
+    return all(
+        one.attr[key] == other.attr[key]
+        or (one.op in CALL_OPS and key == "f" and _same_callee(graph, one, other))
+        for key in keys[0]
+    )
+
+
+def _same_callee(graph: Graph, *calls: Any) -> bool:
+    one, other = (graph.functions[call.attr["f"].func.name] for call in calls)
+    return (
+        list(one.signature.input_arg) == list(other.signature.input_arg)
+        and list(one.signature.output_arg) == list(other.signature.output_arg)
+        and (dict(one.ret), dict(one.control_ret)) == (dict(other.ret), dict(other.control_ret))
+        and len(nodes_of(one)) == len(nodes_of(other))
+        and all(
+            (a.name, list(a.input)) == (b.name, list(b.input)) and _alike(graph, a, b)
+            for a, b in zip(nodes_of(one), nodes_of(other), strict=True)
+        )
+    )
 
 
 def _outline(signature: Signature) -> object:
@@ -82,8 +99,8 @@ def _outline(signature: Signature) -> object:
     return ports, signature.is_dense, dict(signature.definition.defaults)
 
 
-def _has_identity(node: Any) -> bool:
+def _has_identity(node: Node) -> bool:
     """Two variables or tables that look alike still hold different values."""
     definition = op_definition(node.op)
     is_stateful = definition is not None and definition.is_stateful
-    return not node.input and (is_stateful or node.op != "Const")
+    return not node.sources() and (is_stateful or node.op != "Const")

@@ -11,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from finalizer.check.reference.ancestry import RANKING_OPS
+from finalizer.graph import attributes
 from finalizer.runtime.effects import is_random
-from finalizer.runtime.meta_graph import all_nodes, is_pinned_elsewhere
+from finalizer.runtime.meta_graph import all_nodes, is_pinned_elsewhere, nodes_of
 from finalizer.runtime.private import op_definition
 from finalizer.storage.saved_model import SavedModel
 
@@ -45,7 +46,7 @@ def jittered(model: SavedModel, amount: float) -> SavedModel:
     """Each run moves the scores that are ranked at random, by up to `amount` of their size."""
     model = _copy(model)
     graph_def = model.meta_graph.graph_def
-    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
+    bodies = [graph_def.node, *map(nodes_of, graph_def.library.function)]
     for nodes in bodies:
         for node in [node for node in nodes if node.op in RANKING_OPS]:
             if tf.as_dtype(node.attr["T"].type).is_floating:
@@ -59,8 +60,7 @@ def _jitter_scores(nodes: Any, ranking: Any, amount: float, *, in_function: bool
         scores = tf.compat.v1.placeholder(dtype)
         names[scores.name], axis = ranking.input[0], -1
         if ranking.op.startswith("Arg"):
-            has_type = "Tidx" in ranking.attr
-            given = tf.compat.v1.placeholder(ranking.attr["Tidx"].type if has_type else tf.int32)
+            given = tf.compat.v1.placeholder(attributes.read(ranking, "Tidx"))
             names[given.name], axis = ranking.input[1], given
         # As in the comparison, a score near zero counts at the size of its neighbours.
         best = (tf.reduce_min if ranking.op == "ArgMin" else tf.reduce_max)(scores, axis, True)

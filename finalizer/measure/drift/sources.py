@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-import tensorflow as tf
-
+from finalizer.base.walk import walk
 from finalizer.graph.dataflow import Dataflow, Value, stored_shape
 from finalizer.graph.ir import Node
 from finalizer.runtime.meta_graph import VARIABLE_OPS
@@ -24,33 +24,30 @@ class Sources:
 
 def sources_of(flow: Dataflow, tensor: str) -> Sources:
     """A tensor that only lends its shape does not count as a weight."""
-    ops, has_weights, seen = set(), False, set()
-    pending = [(flow.value(tensor), True)]
-    while pending:
-        if (step := pending.pop()) in seen:
-            continue
-        seen.add(step)
-        value, counts = step
-        if not value.stack and value.tensor.node in flow.graph.fed:
-            continue
-        node, behind = flow.node(value), flow.copied_from(value)
-        ops.add(node.op)
-        inputs = [Value(value.stack, each) for each in node.inputs]
-        has_weights |= counts and _holds_weights(flow, node, inputs)
-        if node.op.removeprefix("Stateless") in ("If", "Case"):
-            behind = [*behind, inputs[0]]
-        elif not behind or node.op.endswith("While"):
-            behind = [*behind, *inputs]
-        pending += [(each, counts and node.op not in _SHAPE_OPS) for each in behind]
-    return Sources(frozenset(ops), has_weights)
+
+    def is_computed(value: Value) -> bool:
+        return bool(value.stack) or value.tensor.node not in flow.graph.fed
+
+    def behind(stop: Container[str]) -> list[Value]:
+        def sources(value: Value) -> Iterable[Value]:
+            return (
+                ()
+                if flow.node(value).op in stop
+                else filter(is_computed, flow.computed_from(value))
+            )
+
+        return list(walk(filter(is_computed, [flow.value(tensor)]), sources))
+
+    ops = frozenset(flow.node(value).op for value in behind(()))
+    return Sources(ops, any(_holds_weights(flow, value) for value in behind(_SHAPE_OPS)))
 
 
-def _holds_weights(flow: Dataflow, node: Node, inputs: list[Value]) -> bool:
+def _holds_weights(flow: Dataflow, value: Value) -> bool:
     """A frozen or finalized model has constants for weights: floats, or a table of anything."""
-    if node.op == "Const":
-        return tf.as_dtype(node.attr("dtype")).is_floating and _has_many_values(node)
+    if (node := flow.node(value)).op == "Const":
+        return node.attr("dtype").is_floating and _has_many_values(node)
     if node.op.startswith("Gather"):
-        table = flow.node(flow.origin(inputs[0]))
+        table = flow.node(flow.origin(Value(value.stack, node.inputs[0])))
         return table.op == "Const" and _has_many_values(table)
     return node.op in _OPAQUE_OPS or is_custom(node.op)
 

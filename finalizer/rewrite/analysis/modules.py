@@ -23,8 +23,7 @@ def modules_run_by(graph: Graph, node: Node) -> list[Any]:
         return [node.proto]
     if not (ops.runs_functions(node.op, graph.functions) or node.op == "BatchFunction"):
         return []
-    inner = (proto for function in graph.functions_used([node]) for proto in function.node_def)
-    return [proto for proto in inner if proto.op == ops.MODULE]
+    return [each.proto for each in graph.nodes_inside(node) if each.op == ops.MODULE]
 
 
 def as_call(proto: Any) -> Call:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
-from finalizer.graph.functions import Body
-from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.dataflow import Flow, Use, Value
+from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.load import Model, resources_made_in_functions
 from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
 from finalizer.runtime.private import op_definition
@@ -16,9 +18,6 @@ from finalizer.runtime.private import op_definition
 _MUTABLE_TABLES = ("MutableHashTable", "MutableDenseHashTable")
 _READERS = ops.READS | {"IsVariableInitialized", "DisableCopyOnRead"}
 _CARRIERS = ops.COPIES | ops.TF1_CONTROL_FLOW | {"IdentityN", "RefIdentity"}
-
-# The calls that lead to a function's body, outermost first, each with the function that it runs.
-_Stack = tuple[tuple[Node, str], ...]
 
 
 @dataclass
@@ -29,13 +28,13 @@ class Resources:
 
 def classify_resources(model: Model) -> Resources:
     graph, resources = model.graph, Resources()
-    tracer, hidden = _HandleTracer(graph), resources_made_in_functions(graph)
+    flow, hidden = Flow(graph), resources_made_in_functions(graph)
     run_by = {name: graph.ancestors(outputs) for name, outputs in model.outputs.items()}
     for node in graph.nodes.values():
         is_table = node.op in ops.STATIC_TABLES or node.op.startswith(_MUTABLE_TABLES)
         if node.op not in VARIABLE_OPS and not is_table:
             continue
-        writers = tracer.writers(node)
+        writers = _writers(flow, node)
         signature = next((name for name, nodes in run_by.items() if writers & nodes), None)
         if node.name in graph.fed:
             reason = "a caller feeds it"
@@ -81,77 +80,40 @@ def _why_table_may_differ(model: Model, writers: set[str]) -> str:
     return "" if is_filled else "no init op fills it"
 
 
-class _HandleTracer:
-    """Follows a handle or reference through copies, loops, branches and calls."""
+def _writers(flow: Flow, resource: Node) -> set[str]:
+    """The top-level nodes that may write the resource, or let its handle out of sight."""
+    is_reference = flow.graph.dtypes(resource)[0] != tf.resource
+    writers = set()
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._bodies: dict[str, Body] = {}
-
-    def writers(self, resource: Node) -> set[str]:
-        """The top-level nodes that may write the resource, or let its handle out of sight."""
-        is_reference = self._graph.dtypes(resource)[0] != tf.resource
-        writers, seen = set(), set()
-        pending: list[tuple[Tensor, _Stack]] = [(resource.tensor, ())]
-        while pending:
-            if (state := pending.pop()) in seen:
+    def onward(handle: Value) -> Iterator[Value]:
+        for use in flow.direct_uses(handle):
+            if is_reference and not _takes_reference(use.node, use.position):
                 continue
-            seen.add(state)
-            tensor, stack = state
-            graph = self._bodies[stack[-1][1]].graph if stack else self._graph
-            for user, position in graph.uses(tensor):
-                if is_reference and not _takes_reference(user, position):
-                    continue
-                following = self._follow(user, position, stack)
-                if following is None:
-                    writers.add(stack[0][0].name if stack else user.name)
-                else:
-                    pending += following
-        return writers
+            if (handles := _handed_to(flow, use)) is None:
+                writers.add(use.stack[0][0] if use.stack else use.node.name)
+            yield from handles or ()
 
-    def _follow(
-        self, user: Node, position: int, stack: _Stack
-    ) -> list[tuple[Tensor, _Stack]] | None:
-        """Where the handle goes from this use, or None if the use may write."""
-        functions = self._graph.functions
-        if stack and user in (results := self._bodies[stack[-1][1]].results):
-            call, index = stack[-1][0], results.index(user)
-            if not ops.runs_functions(call.op, functions):
-                return None
-            returned = [(Tensor(call.name, index), stack[:-1])]
-            return returned + (self._enter(call, index, stack[:-1]) if call.op in ops.LOOPS else [])
-        if user.op in _READERS:
-            return []
-        if user.op in _CARRIERS:
-            if not stack and user.name in self._graph.anchors:
-                return None
-            outputs = {"IdentityN": [position], "Switch": [0, 1], "RefSwitch": [0, 1]}
-            return [(Tensor(user.name, index), stack) for index in outputs.get(user.op, [0])]
-        is_dataset = "Dataset" in user.op and bool(ops.functions_called(user.proto, functions))
-        if not (ops.runs_functions(user.op, functions) or user.op == "BatchFunction" or is_dataset):
-            return None
-        for function in ops.functions_called(user.proto, functions):
-            if functions[function].signature.attr or any(function == each for _, each in stack):
-                return None
+    list(walk([Value((), resource.tensor)], onward))
+    return writers
+
+
+def _handed_to(flow: Flow, use: Use) -> list[Value] | None:
+    """Where the handle goes from this use. Only a known read gives [], and None is a write."""
+    stack, node, _ = use
+    if node.op in _READERS:
+        return []
+    if node.op in _CARRIERS and not stack and node.name in flow.graph.anchors:
+        return None
+    if node.op in _CARRIERS - {"Identity", "IdentityN"}:
+        outputs = flow.graph_at(stack).outputs(node)
+        return [
+            Value(stack, each) for each in (outputs if "Switch" in node.op else outputs[:1])
+        ] or None
+    if "Dataset" in node.op:
         # Each dataset op hands on what it captures in an order of its own, so all handles count.
-        argument = None if is_dataset else position - ops.first_argument(user)
-        entered = self._enter(user, argument, stack)
-        # A loop that never runs returns its inputs.
-        return entered + ([(Tensor(user.name, position), stack)] if user.op in ops.LOOPS else [])
-
-    def _enter(
-        self, call: Node, argument: int | None, stack: _Stack
-    ) -> list[tuple[Tensor, _Stack]]:
-        functions, states = self._graph.functions, []
-        for name in ops.functions_called(call.proto, functions):
-            if name not in self._bodies:
-                self._bodies[name] = Body.parse(functions[name], functions)
-            states += [
-                (each.tensor, (*stack, (call, name)))
-                for position, each in enumerate(self._bodies[name].arguments)
-                if position == argument or (argument is None and each.attr("dtype") == tf.resource)
-            ]
-        return states
+        arguments = (each for inner in flow.entered(stack, node) for each in flow.arguments(inner))
+        return [each for each in arguments if flow.node(each).attr("dtype") == tf.resource] or None
+    return flow.handed_to(use) or None
 
 
 def _takes_reference(node: Node, position: int) -> bool:

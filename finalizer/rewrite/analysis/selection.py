@@ -93,9 +93,8 @@ def _origins_by_name(model: Model) -> dict[str, set[Origin]]:
         names = {node.name, node.label, model.variable_name(node.name)}
         for name in names:  # People name a tensor with `tf.identity`, and mean the op behind it.
             known.setdefault(name, set()).add(ops.behind_copies(graph, node).origin)
-    for function in graph.functions_used(graph.nodes.values()):
-        for proto in function.node_def:
-            known.setdefault(proto.name, set()).add((function.signature.name, proto.name))
+    for node in graph.nodes_inside(*graph.nodes.values()):
+        known.setdefault(node.name, set()).add(node.origin)
     return known
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.runtime import effects
-from finalizer.runtime.meta_graph import VARIABLE_OPS, called_functions
+from finalizer.runtime.meta_graph import VARIABLE_OPS, called_functions, functions_of, nodes_called
 from finalizer.runtime.private import op_definition
 
 _TABLE_OPS = frozenset(
@@ -34,16 +35,11 @@ _PASSIVE = (
 
 def ancestors(roots: Iterable[tf.Operation], stop_at: str = "") -> list[tf.Operation]:
     """The ops that running `roots` runs, nearest first, but none behind the op type `stop_at`."""
-    found = list(dict.fromkeys(roots))
-    seen = set(found)
-    for op in found:  # The loop appends what it has yet to visit.
-        if op.type == stop_at:
-            continue
-        for parent in (*(tensor.op for tensor in op.inputs), *op.control_inputs):
-            if parent not in seen:
-                seen.add(parent)
-                found.append(parent)
-    return found
+    return list(walk(roots, _sources, lambda op: op.type == stop_at))
+
+
+def _sources(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
 def state_among(ops: Iterable[tf.Operation]) -> frozenset[tf.Operation]:
@@ -61,7 +57,7 @@ def variables_written_by_call(
 ) -> list[tf.Operation]:
     """The variables in `among` that `op` hands to a function which may change them."""
     handles = {i: each.op for i, each in enumerate(op.inputs) if each.op in among}
-    if not handles or not any(map(effects.writes_state, list(_kinds_run_by(op))[1:])):
+    if not handles or not any(map(effects.writes_state, _kinds_inside(op))):
         return []
     read_only = op.node_def.attr["_read_only_resource_inputs"].list.i
     return [variable for index, variable in handles.items() if index not in read_only]
@@ -94,27 +90,19 @@ def why_not_weights_only(ops: Iterable[tf.Operation]) -> str | None:
     for op in ops:
         if op in local:
             return f"reads the local variable {op.name!r}, which no checkpoint holds"
-        for kind in _kinds_run_by(op):
+        for kind in (op.type, *_kinds_inside(op)):
             if cause := _objection(kind):
                 return f"{cause} ({kind} in {op.name!r})"
     return None
 
 
-def _kinds_run_by(op: tf.Operation) -> Iterator[str]:
-    """The op's type, and the op types in every function that it calls."""
-    yield op.type
-    if op.type == "Const":  # Its definition may be large, and calls nothing.
-        return
-    pending = called_functions(op.node_def) if op_definition(op.type) else [op.type]
-    if not pending:
-        return
-    library = op.graph.as_graph_def().library.function
-    functions = {function.signature.name: function for function in library}
-    while pending:
-        if function := functions.pop(pending.pop(), None):
-            for node in function.node_def:
-                yield node.op
-                pending += [node.op, *called_functions(node)]
+def _kinds_inside(op: tf.Operation) -> list[str]:
+    """The op types in every function that the op calls."""
+    if op.type == "Const":  # Its NodeDef may be large, and calls nothing.
+        return []
+    if op_definition(op.type) and not called_functions(op.node_def):
+        return []
+    return [node.op for node in nodes_called([op.node_def], functions_of(op.graph.as_graph_def()))]
 
 
 def _objection(kind: str) -> str | None:

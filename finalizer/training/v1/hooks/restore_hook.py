@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
+from finalizer.base.walk import walk
 from finalizer.mapping.catalog import Entry, names_optimizer_state
 from finalizer.mapping.rules import Load, Rule, Sources, make_plan, parse_rules
 from finalizer.runtime.session import error_text
@@ -177,17 +178,8 @@ def _initialized_from(loaded: list[Any], variables: Iterable[Any]) -> list[list[
         replicas = replicas_of(variable)
         if replicas[0].op in depth or initial_value_of(replicas[0]) is None:
             continue
-        level = max(depth.get(op, 0) for op in _ancestors(replicas[0].initial_value.op))
-        if level:
+        read = walk([replicas[0].initial_value.op], lambda op: [each.op for each in op.inputs])
+        if level := max(depth.get(op, 0) for op in read):
             levels[level].append(variable)
             depth |= {replica.op: level + 1 for replica in replicas}
     return [levels[level] for level in sorted(levels)]
-
-
-def _ancestors(op: tf.Operation) -> set[tf.Operation]:
-    found, pending = {op}, [op]
-    while pending:
-        inputs = {tensor.op for tensor in pending.pop().inputs} - found
-        found |= inputs
-        pending += inputs
-    return found

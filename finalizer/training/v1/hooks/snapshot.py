@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
+from finalizer.base.walk import walk
 from finalizer.runtime.meta_graph import all_nodes
 from finalizer.runtime.session import plain_config
 from finalizer.storage.checkpoint_state import CachedKeys
@@ -118,15 +119,9 @@ def _result(graph: tf.Graph, declaration: Declaration) -> tf.Tensor:
 
 
 def _restores_of(restore_all: tf.Operation) -> list[_Restore]:
-    steps, pending = [], [restore_all]
-    while pending:
-        op = pending.pop()
-        if op.type == "NoOp":
-            pending += op.control_inputs
-        else:
-            steps.append(op)
     restores = []
-    for step in dict.fromkeys(steps):
+    grouped = walk([restore_all], lambda op: op.control_inputs if op.type == "NoOp" else ())
+    for step in (op for op in grouped if op.type != "NoOp"):
         ops = ancestors([step], stop_at="RestoreV2")
         sources = [t for op in ops for t in op.inputs if t.op.type == "RestoreV2"]
         restores.append(_Restore(step, state_among(ops), sources))
