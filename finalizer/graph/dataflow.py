@@ -10,6 +10,7 @@ from finalizer.graph import ops
 from finalizer.graph.functions import Body
 from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import Kind, named
 from finalizer.runtime.meta_graph import (
     CALL_OPS,
     VARIABLE_OPS,
@@ -23,26 +24,7 @@ from finalizer.runtime.session import Array, as_array
 
 _COPIES = ("Identity", "IdentityN", "Enter", "RefEnter")
 # Ops whose output has as many rows as their first input.
-_KEEP_ROWS = frozenset(
-    [
-        "ReadVariableOp",
-        "Cast",
-        "StopGradient",
-        "Add",
-        "AddV2",
-        "BiasAdd",
-        "Sub",
-        "Mul",
-        "RealDiv",
-        "Relu",
-        "Tanh",
-        "Sigmoid",
-        "MatMul",
-        "Switch",
-        "RefSwitch",
-    ]
-)
-
+_KEEP_ROWS = named(Kind.IN_PLACE | Kind.RELAY) | {"BiasAdd", "MatMul"}
 
 Stack = tuple[tuple[str, str], ...]
 """The calls that lead to a function body: (calling node, function name), outermost first."""
@@ -232,12 +214,14 @@ class Dataflow(Flow):
     def dimension(self, value: Value, axis: int) -> int | None:
         """The size along `axis`, if the graph tells it."""
         # Some exports record no shapes, but a table computed from a variable keeps its rows.
-        while not (sizes := self.shape(value)) and axis == 0:
-            origin = self.origin(value)
-            if (node := self.node(origin)).op not in _KEEP_ROWS or node.attr("transpose_a"):
-                break
-            value = Value(origin.stack, node.inputs[0])
+        alike = walk([value], self._rows_from) if axis == 0 else [value]
+        sizes = next(filter(None, map(self.shape, alike)), list[int]())
         return sizes[axis] if -len(sizes) <= axis < len(sizes) and sizes[axis] > 0 else None
+
+    def _rows_from(self, value: Value) -> list[Value]:
+        node = self.node(origin := self.origin(value))
+        keeps_rows = node.op in _KEEP_ROWS and not node.attr("transpose_a")
+        return [Value(origin.stack, node.inputs[0])] if keeps_rows else []
 
 
 def function_slots(node: Node, graph: Graph) -> list[tuple[str, str]]:

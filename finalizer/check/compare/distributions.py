@@ -18,7 +18,7 @@ _FAR = 1e150  # Stands for what is not finite, so that it can be ranked.
 def distribution_difference(
     expected: Sequence[Array], actual: Sequence[Array], scale: Scale, tolerance: float
 ) -> str | None:
-    """Says how they differ, by Mann-Whitney tests of each element's level and spread.
+    """Says how they differ, by Mann-Whitney tests of each element's value and spread.
 
     Those assume nothing of the distribution. Values within the tolerance count as equal.
     """
@@ -38,10 +38,13 @@ def distribution_difference(
     limit = math.sqrt(2 * math.log(4 * len(chosen) / _FALSE_ALARMS))
     deviation = math.sqrt(count * len(actual) * (len(values) + 1) / 3)
     spreads = np.abs(numbers - np.median(numbers, axis=0))
-    for what, measure in (("level", numbers), ("spread", spreads)):
+    for what, measure in (("typical value", numbers), ("spread", spreads)):
         gaps = measure[count:, None] - measure[None, :count]
         scores = np.abs((np.sign(gaps) * (np.abs(gaps) > slack)).sum(axis=(0, 1))) / deviation
         if scores.max() > limit:
             place = [int(each) for each in np.unravel_index(chosen[scores.argmax()], shape)]
-            return f"Over {count} repeats of one request, its {what} at {place} is another."
+            return (
+                f"This random output has another distribution than the reference's: over {count} "
+                f"repeats of one request, the {what} of element {place} differs."
+            )
     return None

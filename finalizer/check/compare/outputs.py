@@ -29,7 +29,7 @@ from finalizer.runtime.session import Array
 
 _MAX_WIDENING, _ORDINARY_REQUESTS = 50, 3
 _FLIPPED_DRAWS = 1e-4  # The share of sampled classes that rounding may tip to a neighbour.
-UNSTEADY = "The reference's own answer varies, though no random op reaches it."
+UNSTEADY = "The output varies between runs of the reference, though no random op reaches it."
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class OutputJudge:
         dtype = probe.signature.outputs[key].dtype
         self._report = OutputReport(key, dtype.name, "ok")
         self._default = output_tolerance(dtype, self._ancestry.precision)
+        self._widest = max(self._default, min(_MAX_WIDENING * self._default, 1e-3))
         self._tied = 0
 
     def judge(self, answers: Sequence[Answered], notes: list[str]) -> OutputReport:
@@ -62,14 +63,16 @@ class OutputJudge:
             return dataclasses.replace(report, status="no evidence", detail=UNSTEADY)
         self._judge_steady(steady)
         if report.status == "mismatch" and self._ancestry.is_racing:
-            detail = "It reads a variable that the same request writes, in no fixed order."
+            detail = (
+                "Not compared: it reads a variable that the same request writes, which is a race."
+            )
             return OutputReport(self._key, report.dtype, "no evidence", detail=detail)
         if len(steady) < len(answers):
-            notes.append(f"Some requests are no evidence for {self._key!r}. {UNSTEADY}")
+            notes.append(f"{self._key!r} was not compared on some requests. {UNSTEADY}")
         if self._chosen is None and report.tolerance > self._default:
             notes.append(
-                f"The tolerance of {self._key!r} was widened: the reference's own answer moves "
-                "with the last bit of its inputs, or with the kernels that compute it."
+                f"The tolerance of {self._key!r} was widened: the reference's own answer is "
+                "sensitive to rounding, of its inputs or in the kernels that compute it."
             )
         return report
 
@@ -100,9 +103,9 @@ class OutputJudge:
         elif not evidence:
             report.status, report.detail = "no evidence", "It was always empty, NaN or infinite."
         elif self._tied:
-            report.detail = f"{self._tied} tied entries came in another order."
+            report.detail = f"{self._tied} tied entries were ranked in another order."
         elif self._probe.signature.inputs and _has_one_value(self._values(answers)):
-            report.detail = "Weak evidence: it has one value, whatever the input."
+            report.detail = "Weak evidence: every element had the same value on every request."
 
     def _values(self, answers: Sequence[Answered]) -> Iterable[Array]:
         basis = self._probe.answers if self._probe.twin_of else [a.expected for a in answers]
@@ -116,10 +119,9 @@ class OutputJudge:
         first = [rounding.get(id(each), 0.0) for each in self._probe.requests[:_ORDINARY_REQUESTS]]
         ordinary = ROUNDING_MARGIN * max(filter(math.isfinite, first), default=0.0)
         own = ROUNDING_MARGIN * rounding.get(id(call.inputs), 0.0) if call else 0.0
-        ceiling = min(_MAX_WIDENING * self._default, 1e-3)
         if own > ordinary and self._probe.inputs == "generated" and math.isfinite(own):
             return max(self._default, own)
-        return max(self._default, min(max(ordinary, own), ceiling))
+        return max(self._default, min(max(ordinary, own), self._widest))
 
     def _without_ties(self, call: Call, wanted: Array, got: Array, tolerance: float) -> Difference:
         amount = self._score_tolerance(call)
@@ -145,17 +147,14 @@ class OutputJudge:
 
     def _judge_random(self, answers: Sequence[Answered]) -> None:
         key, probe, report = self._key, self._probe, self._report
+        shape_varies = key in probe.random_shapes
         for each in answers:
-            if problem := _wrong_form(
-                each.expected[key], each.actual[key], key in probe.random_shapes
-            ):
+            if problem := _wrong_form(each.expected[key], each.actual[key], shape_varies):
                 self._fail(problem)
                 return
         repeats = [each for each in answers if each.call.is_repeat]
-        wanted, got = (
-            [each.expected[key] for each in repeats],
-            [each.actual[key] for each in repeats],
-        )
+        wanted = [each.expected[key] for each in repeats]
+        got = [each.actual[key] for each in repeats]
         is_frozen = len(got) >= MIN_REPEATS and all(np.array_equal(got[0], each) for each in got)
         if is_frozen and key in probe.always_varies:
             self._fail("It is random in the reference, but always the same in the model.")
@@ -164,7 +163,7 @@ class OutputJudge:
         if pairs := self._reruns.with_equal_seeds(probe.name, key):
             ways.append("with equal seeds")
             self._compare_draws(pairs)
-        # Repeats are independent draws, unless chance sits in the state or comes from a clock.
+        # Repeats are independent draws, unless the randomness is in the state or from a clock.
         ops = self._ancestry.random_ops
         if repeats and report.status == "ok" and not (probe.has_random_state or "Timestamp" in ops):
             ways.append("by distribution")
@@ -181,9 +180,8 @@ class OutputJudge:
         report, scale = self._report, Scale([wanted for wanted, _ in pairs])
         differences = [scale.difference(*pair) for pair in pairs]
         worst = max(differences, key=lambda each: each.relative)
-        # Rounding cannot be measured apart from chance, so this allows as much as it ever adds.
-        widest = max(self._default, min(_MAX_WIDENING * self._default, 1e-3))
-        report.tolerance = widest if self._chosen is None else self._chosen
+        # Rounding cannot be measured apart from randomness, so this allows as much as it ever adds.
+        report.tolerance = self._widest if self._chosen is None else self._chosen
         if not is_inexact(pairs[0][0]) and all(a.shape == b.shape for a, b in pairs):
             flipped = sum(np.count_nonzero(a != b) for a, b in pairs)
             if flipped <= _FLIPPED_DRAWS * sum(a.size for a, _ in pairs):

@@ -51,21 +51,21 @@ def judge(
         if each.call.expected is not None and each.answer is not None
     ]
     if not answered:
-        report.reason = probe.skipped or "The reference answered no request."
+        report.reason = probe.skipped or "The reference failed on every request."
         return report
     report.outputs = [
         OutputJudge(probe, key, tolerances, reruns).judge(answered, report.notes)
         for key in probe.signature.outputs
     ]
     if probe.twin_of:
-        report.notes = [f"The same computation as {probe.twin_of!r} in both models."]
+        report.notes = [f"It runs the same computation as {probe.twin_of!r}, in both models."]
     statuses = {output.status for output in report.outputs}
     if "mismatch" in statuses:
         report.status, report.reason = "failed", "Its answers differ from the reference's."
     elif statuses <= {"no evidence"}:
         report.reason = "Every answer was empty, NaN or infinite, which proves nothing."
         if any(output.detail == UNSTEADY for output in report.outputs):
-            report.reason = f"{UNSTEADY} It may need larger inputs."
+            report.reason = f"{UNSTEADY} The inputs may be too small: pass real ones with --inputs."
     else:
         report.status = "verified"
     return report
@@ -97,7 +97,7 @@ def _failure(outcome: Outcome) -> str | None:
         cause = refused_module(outcome.error) or outcome.error
         return f"{outcome.call.method.title()} failed: {cause}"
     if expected is None and answer is not None:
-        return "It answered a request that the reference refuses."
+        return "The model answered a request on which the reference fails."
     if expected is not None and answer is not None and answer.keys() != expected.keys():
-        return f"It answered with {sorted(answer)}, not {sorted(expected)}."
+        return f"The model returned the outputs {sorted(answer)}, expected {sorted(expected)}."
     return None

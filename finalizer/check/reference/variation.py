@@ -1,4 +1,4 @@
-"""How much the reference differs from itself: by chance, and by rounding."""
+"""How much the reference differs from itself: through random ops, and through rounding."""
 
 from __future__ import annotations
 
@@ -42,30 +42,29 @@ def request_form(request: Arrays) -> tuple[object, ...]:
     return tuple((key, value.shape[1:]) for key, value in sorted(request.items()))
 
 
+def _tolerance(probe: SignatureProbe, key: str) -> float:
+    return output_tolerance(probe.signature.outputs[key].dtype, probe.ancestry[key].precision)
+
+
 def note_variation(
     probe: SignatureProbe, request: Arrays, first: Answer, second: Answer, *, by_state: bool = False
 ) -> set[str]:
     """Records and returns the outputs that differ between two runs on one request and one state.
 
-    With `by_state`, chance may reach any output through a variable.
+    With `by_state`, randomness may reach any output through a variable.
     """
     found = set()
     for key, value in first.items():
         is_random = by_state or bool(probe.ancestry[key].random_ops)
         # Threads that add in another order change the last bits, and that is not randomness.
-        allowed = output_tolerance(
-            probe.signature.outputs[key].dtype, probe.ancestry[key].precision
-        )
-        allowed /= 8 if is_random else 1
-        other = second[key]
-        if (
-            are_identical(value, other)
-            or Scale([value]).difference(value, other).relative <= allowed
-        ):
+        allowed = _tolerance(probe, key) / (8 if is_random else 1)
+        if are_identical(value, other := second[key]):
+            continue
+        if Scale([value]).difference(value, other).relative <= allowed:
             continue
         found.add(key)
         if not is_random:
-            # Such as memory that nothing wrote. Other requests of the form may agree by luck.
+            # Such as uninitialised memory. Other requests of the form may agree by luck.
             probe.unsteady.setdefault(key, set()).add(request_form(request))
             continue
         probe.random.add(key)
@@ -75,7 +74,7 @@ def note_variation(
 
 
 def study_reader(session: SessionModel, probe: SignatureProbe) -> None:
-    """Repeats and nudges the requests of a signature that leaves the state as it is."""
+    """Repeats and perturbs the requests of a signature that writes no state."""
     pairs = list(zip(probe.requests, probe.answers, strict=True))
     by_size = sorted(pairs, key=lambda pair: request_size(pair[0]))
     repeated = list({request_form(pair[0]): pair for pair in reversed(by_size)}.values())
@@ -120,10 +119,9 @@ def _measure_rounding(
         for key in set(floats) - probe.random:
             scale, before, after = probe.scale(key, request), answer[key], moved[key]
             if before.shape == after.shape and is_inexact(before):
-                tolerance = output_tolerance(ports[key].dtype, probe.ancestry[key].precision)
                 with np.errstate(all="ignore"):
                     movement = np.abs(widened(after) - widened(before))
-                scale.keep_columns_above(movement * (ROUNDING_MARGIN / tolerance))
+                scale.keep_columns_above(movement * (ROUNDING_MARGIN / _tolerance(probe, key)))
                 error = scale.difference(before, after).relative
                 probe.rounding.setdefault(key, {})[id(request)] = error
 
@@ -132,19 +130,11 @@ def note_rounding(probe: SignatureProbe, request: Arrays, first: Answer, second:
     """Records how two runs with other kernels differ. Returns whether that widens a tolerance."""
     widens = False
     for key in first.keys() - probe.random:
-        tolerance = output_tolerance(
-            probe.signature.outputs[key].dtype, probe.ancestry[key].precision
-        )
-        error, known = (
-            probe.scale(key).difference(first[key], second[key]).relative,
-            probe.rounding.setdefault(key, {}),
-        )
-        # A difference far beyond the tolerance is a fault of one kernel, and no rounding.
-        if (
-            max(known.get(id(request), 0.0), tolerance / ROUNDING_MARGIN)
-            < error
-            <= _MAX_ROUNDING * tolerance
-        ):
+        tolerance, known = _tolerance(probe, key), probe.rounding.setdefault(key, {})
+        error = probe.scale(key).difference(first[key], second[key]).relative
+        explained = max(known.get(id(request), 0.0), tolerance / ROUNDING_MARGIN)
+        # A difference far beyond the tolerance is a bug in one kernel, not rounding.
+        if explained < error <= _MAX_ROUNDING * tolerance:
             known[id(request)], widens = error, True
     return widens
 

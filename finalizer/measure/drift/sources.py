@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from finalizer.base.walk import walk
+from finalizer.graph import ops
 from finalizer.graph.dataflow import Dataflow, Value, stored_shape
 from finalizer.graph.ir import Node
 from finalizer.runtime.meta_graph import VARIABLE_OPS
 from finalizer.runtime.op_libraries import is_custom
 
-_SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _OPAQUE_OPS = VARIABLE_OPS | {"XlaCallModule"}
 
 
@@ -28,18 +28,15 @@ def sources_of(flow: Dataflow, tensor: str) -> Sources:
     def is_computed(value: Value) -> bool:
         return bool(value.stack) or value.tensor.node not in flow.graph.fed
 
-    def behind(stop: Container[str]) -> list[Value]:
-        def sources(value: Value) -> Iterable[Value]:
-            return (
-                ()
-                if flow.node(value).op in stop
-                else filter(is_computed, flow.computed_from(value))
-            )
+    def sources(value: Value) -> Iterable[Value]:
+        return filter(is_computed, flow.computed_from(value))
 
-        return list(walk(filter(is_computed, [flow.value(tensor)]), sources))
-
-    ops = frozenset(flow.node(value).op for value in behind(()))
-    return Sources(ops, any(_holds_weights(flow, value) for value in behind(_SHAPE_OPS)))
+    output = list(filter(is_computed, [flow.value(tensor)]))
+    read = walk(output, sources, stop=lambda value: not ops.of(flow.node(value).op).reads_values)
+    return Sources(
+        frozenset(flow.node(value).op for value in walk(output, sources)),
+        any(_holds_weights(flow, value) for value in read),
+    )
 
 
 def _holds_weights(flow: Dataflow, value: Value) -> bool:

@@ -43,7 +43,7 @@ def classify_resources(model: Model) -> Resources:
         elif signature is not None:
             reason = f"the signature {signature} may write it"
         elif ops.resource_key(node) in hidden:
-            reason = "a function opens it by name, and may write it"
+            reason = "a function refers to it by its shared_name, and may write it"
         elif is_table:
             reason = _why_table_may_differ(model, writers)
         elif writers:
@@ -77,7 +77,7 @@ def _why_table_may_differ(model: Model, writers: set[str]) -> str:
         ):
             return "it is computed while the model loads"
     is_filled = writers and model.init_op and writers <= graph.ancestors([model.init_op])
-    return "" if is_filled else "no init op fills it"
+    return "" if is_filled else "the model's init op does not fill it"
 
 
 def _writers(flow: Flow, resource: Node) -> set[str]:

@@ -52,7 +52,7 @@ class Selection:
                 if origins := _matches(name, known):
                     self.unknown.discard(name)
                 if chosen is self.forced and origins & self.forbidden:
-                    raise InputError(f"{name} is both forced and forbidden. Choose one.")
+                    raise InputError(f"{name} is both forced and forbidden. Remove one.")
                 chosen |= origins
 
     def refusal(self, name: str) -> InputError:

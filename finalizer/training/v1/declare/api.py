@@ -55,7 +55,7 @@ def precompute(name: str, fn: Callable[[], Any]) -> Any:
 
     value = _as_dense_tensor(name, fn())
     if not value.graph.is_fetchable(value):
-        log.warning("%r is declared inside a branch or loop, so it stays live.", name)
+        log.warning("%r is not cached: it is declared inside a branch or loop.", name)
         return value
     declarations = declarations_of(value.graph)
     ops = ancestors([value.op])

@@ -34,7 +34,7 @@ class UpdateHook(tf.compat.v1.train.SessionRunHook):
             its result becomes `context.metrics`.
 
     Raises:
-        InputError: An argument cannot be used or, during training, `fn` returns an unfit value.
+        InputError: An argument cannot be used or, during training, `fn` returns a wrong value.
         FinalizerError: During training: `fn` or `evaluate` raised.
     """
 
@@ -99,7 +99,7 @@ def _names(variables: Any) -> list[str]:
 
 def _find(name: str, schedule: Schedule) -> GraphVariable:
     if name == schedule.step_name:
-        raise InputError("UpdateHook cannot set the global step, which tells it when to fire.")
+        raise InputError("UpdateHook cannot set the global step, which tells it when to run.")
     if name not in schedule.readable:
         raise InputError(
             f"UpdateHook cannot find the variable {name!r} in the training graph. "
