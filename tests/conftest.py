@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import sys
@@ -12,12 +13,17 @@ import tensorflow as tf
 from finalizer.base.errors import FinalizerError
 from finalizer.graph.debugging import dump, validate
 from finalizer.rewrite.passes.base import Pass
+from finalizer.serving.embedded import worker
 from tests import small_models
 
 # Before anything starts the runtime: MirroredStrategy tests need two devices.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+# With the default of 700, a tenth of the time goes to looking for garbage.
+gc.set_threshold(50_000)
+worker._IDLE_SECONDS = 3600  # Or they would import TensorFlow again after each folder of tests.
 
 HAS_ESTIMATOR = tf.__version__.startswith("2.15.")
 QUICK_TESTS_PER_FILE = 2
@@ -43,6 +49,10 @@ def pytest_collection_modifyitems(config, items):
         chosen.update(tests[:: math.ceil(len(tests) / QUICK_TESTS_PER_FILE)])
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection need look at it again.
 
 
 def pytest_runtest_setup(item):

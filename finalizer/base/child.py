@@ -22,6 +22,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from finalizer.base.imports import quick_imports
+
 # Replies get a descriptor of their own, since an imported package may print.
 _START = (
     "import os, sys; main, *sys.path[:] = sys.argv[1:]; replies = os.dup(1); os.dup2(2, 1); "
@@ -99,8 +101,10 @@ class Child:
 def _run(main: str, reply_descriptor: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The parent may have ignored it.
     try:
+        with quick_imports():
+            function = pkgutil.resolve_name(main)
         with open(reply_descriptor, "wb", closefd=False) as replies:
-            for reply in pkgutil.resolve_name(main)(_jobs()):
+            for reply in function(_jobs()):
                 pickle.dump(reply, replies)
                 replies.flush()
     except BaseException:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
@@ -10,8 +11,8 @@ from finalizer.base.jax_versions import OLDER_STABLEHLO
 from finalizer.rewrite.stablehlo import older_form, operations
 from finalizer.rewrite.stablehlo.border import Border, Group
 from finalizer.rewrite.stablehlo.effort import summarise
-from finalizer.rewrite.stablehlo.flatten import remove_unused
-from finalizer.rewrite.stablehlo.jobs import Cut, Parts, Piece, Source
+from finalizer.rewrite.stablehlo.flatten import flatten, remove_unused
+from finalizer.rewrite.stablehlo.jobs import Call, Cut, ModuleError, Parts, Piece, Source, Summary
 from finalizer.rewrite.stablehlo.program import (
     Op,
     Program,
@@ -22,6 +23,7 @@ from finalizer.rewrite.stablehlo.program import (
     is_token,
     is_used,
     last,
+    new_context,
     reads,
     within,
 )
@@ -29,7 +31,19 @@ from finalizer.rewrite.stablehlo.program import (
 _ALIAS = "tf.aliasing_output"  # It names a result by its position, and only a whole program obeys.
 
 
-def cut(program: Program, job: Cut) -> Parts:
+def answer_jobs(jobs: Iterator[Call | Cut]) -> Iterator[Summary | Parts | ModuleError]:
+    """Runs in the child, which is killed after one reply: freeing the IR is slow, and may crash."""
+    with new_context():
+        for job in jobs:
+            try:
+                program = Program.read(job.call if isinstance(job, Cut) else job)
+                flatten(program)
+                yield _cut(program, job) if isinstance(job, Cut) else summarise(program)
+            except ModuleError as error:
+                yield error
+
+
+def _cut(program: Program, job: Cut) -> Parts:
     _keep_outputs(program, job.used)
     border = Border(program, job)
     sources = {value: Source(None, index) for index, value in enumerate(program.inputs)}

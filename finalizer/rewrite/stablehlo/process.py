@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
 from typing import overload
 
 from finalizer.base.child import Child, ChildEnded
 from finalizer.rewrite.stablehlo.jobs import Call, Cut, ModuleError, Parts, Summary
 
-_MAIN = f"{__name__}:answer"
+_MAIN = "finalizer.rewrite.stablehlo.cutting:answer_jobs"
 _MOST_SECONDS = 900
 _LONGEST_CAUSE = 200
 
@@ -44,20 +43,3 @@ def run(job: Call | Cut) -> Summary | Parts:
     if isinstance(reply, ModuleError):
         raise reply
     return reply
-
-
-def answer(jobs: Iterator[Call | Cut]) -> Iterator[Summary | Parts | ModuleError]:
-    """Runs in the child, which is killed after one reply: freeing the IR is slow, and may crash."""
-    from finalizer.rewrite.stablehlo.cutting import cut
-    from finalizer.rewrite.stablehlo.effort import summarise
-    from finalizer.rewrite.stablehlo.flatten import flatten
-    from finalizer.rewrite.stablehlo.program import Program, new_context
-
-    with new_context():
-        for job in jobs:
-            try:
-                program = Program.read(job.call if isinstance(job, Cut) else job)
-                flatten(program)
-                yield cut(program, job) if isinstance(job, Cut) else summarise(program)
-            except ModuleError as error:
-                yield error
