@@ -16,7 +16,8 @@ def places_behind(path: str) -> list[str]:
     if not is_local(path):
         return [path]
     links_below = functools.cache(_links_below)
-    return _steps_to(walk([path], lambda each: links_below(os.path.realpath(each))))
+    start = os.path.join(os.getcwd(), path)
+    return _steps_to(walk([start], lambda each: links_below(os.path.realpath(each))))
 
 
 def places_linked_from(path: str) -> list[str]:

@@ -222,6 +222,23 @@ def test_records_of_logs_whole_and_damaged(read, tmp_path):
         read("logs", zlib.compress(content)[:-5], VECTORS)
     with pytest.raises(InputError, match="record 2: its checksum"):
         read("logs", content[:-6] + b"??" + content[-4:], VECTORS)
+    after_length = len(content) // 2 + 8
+    with pytest.raises(InputError, match="record 2: its checksum"):
+        read("logs", content[:after_length] + b"????" + content[after_length + 4 :], VECTORS)
+
+
+def test_a_pipe_and_a_file_behind_gfile(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, b"[[1, 2]]")
+    os.close(writing)
+    stored = f"ram://{tmp_path.name}.json"
+    tf.io.write_file(stored, "[[1, 2]]")
+    for path in (f"/dev/fd/{reading}", stored):
+        assert as_lists(read_inputs(path, VECTORS)["serving_default"]) == [{"x": [[1, 2]]}]
+    os.close(reading)
+    for path in (tmp_path, tmp_path / "absent", f"{stored}.absent"):
+        with pytest.raises(InputError, match="Cannot read the inputs"):
+            read_inputs(path, VECTORS)
 
 
 def claiming(shape):
