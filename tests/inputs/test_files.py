@@ -231,8 +231,8 @@ def test_a_pipe_and_a_file_behind_gfile(tmp_path):
     reading, writing = os.pipe()
     os.write(writing, b"[[1, 2]]")
     os.close(writing)
-    stored = f"ram://{tmp_path.name}.json"
-    tf.io.write_file(stored, "[[1, 2]]")
+    with tf.io.gfile.GFile(stored := f"ram://{tmp_path.name}.json", "w") as file:
+        file.write("[[1, 2]]")
     for path in (f"/dev/fd/{reading}", stored):
         assert as_lists(read_inputs(path, VECTORS)["serving_default"]) == [{"x": [[1, 2]]}]
     os.close(reading)

@@ -87,7 +87,7 @@ def test_the_gate_holds_against_the_version_that_it_follows(tmp_path, monkeypatc
     [
         ({"max_drift": 0.1, "verify": False}, "part of the check"),
         ({"max_drift": {"z": 0.1}}, "no output 'z'"),
-        ({"min_overlap": 0.5}, "suits no output"),
+        ({"min_overlap": 0.5}, "applies to no output"),
         ({"min_agreement": 95}, "from 0 to 1"),
     ],
 )
