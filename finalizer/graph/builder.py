@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -31,6 +32,11 @@ class Builder:
 
     def __init__(self, graph: Graph, like: Node) -> None:
         self._graph, self._like = graph, like
+
+    @classmethod
+    def sorting_after(cls, graph: Graph, tensor: Tensor) -> Builder:
+        """Its nodes' names follow the tensor's. The runtime matches operands in that order."""
+        return cls(graph, replace(graph[tensor], origin=("", tensor.node)))
 
     def op(self, op: str, inputs: Iterable[Input], part: str = "folded", **attrs: Any) -> Tensor:
         tensors = [each if isinstance(each, Tensor) else self.integers(each) for each in inputs]
@@ -108,5 +114,9 @@ class Builder:
         bounds = zip(*((s.start or 0, s.stop or 0, s.step or 1) for s in spans), strict=True)
         return self.op("StridedSlice", [tensor, *map(self.integers, bounds)], part, **masks)
 
-    def add_if_any(self, first: Tensor | None, second: Tensor | None) -> Tensor | None:
-        return self.op("AddV2", [first, second], "bias") if first and second else first or second
+    def add_if_any(
+        self, first: Tensor | None, second: Tensor | None, *, negated: bool = False
+    ) -> Tensor | None:
+        """first + second, or first - second. None stands for zero."""
+        second = self.op("Neg", [second]) if second and negated else second
+        return self.add(first, second, "bias") if first and second else first or second

@@ -12,12 +12,10 @@ from finalizer.runtime.session import Array
 HOISTED = "hoisted"  # The role of a source node that was moved out of a loop or a branch.
 FUSED_GELU = "fused GELU"  # The role of the last node of one.
 HAD_A_GRADIENT = "had a gradient"  # The tag of a node whose IdentityN kept it from fusing.
-# The tags of a convolution into which an op was folded that had a value for each channel.
-HAD_CHANNELS_TESTED, HAD_CHANNELS_BROADCAST = "had channels tested", "had channels broadcast"
 MAKES_NAN = "makes NaN"  # The role of a node that gives NaN for an infinity.
 STAYS_FINITE = "stays finite"  # The role of a node that does so, though its op need not.
 MOVED_GATHER = "moved gather"  # The tag of a gather that has changed places with other work.
-NARROW_PRODUCT = "narrow product"  # The role of a product that runs in bfloat16 on request.
+NARROW_PRODUCT = "narrow product"  # The role of a matmul that runs in bfloat16 on request.
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from finalizer.graph import ops
-from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import (
     Match,
     Pattern,
-    capture,
     constant,
     either,
+    fixed,
     match,
     op,
     tensor_where,
@@ -33,34 +33,26 @@ class LayerNorm:
     @classmethod
     def match(cls, workspace: Workspace, node: Node) -> LayerNorm | None:
         graph, shapes = workspace.graph, workspace.shapes
-        if not (found := match(graph, _pattern(workspace), node.tensor)):
+        if not (found := match(graph, _pattern(graph), node.tensor, workspace.is_fixed)):
             return None
         dims, epsilon = shapes.dims(found["x"]), scalar_value(graph, found["epsilon"])
         if not dims or len(dims) < 2 or not isinstance(width := dims[-1], int) or not width:
             return None
-        if epsilon is None or epsilon < 0:
+        if epsilon is None or epsilon < 0 or node.attr("data_format") == "NCHW":
             return None
-        if node.attr("data_format") == "NCHW" or not all(
-            map(workspace.is_replaceable, found.nodes)
-        ):
-            return None
-        means = (each for each in found.nodes if each.op == "Mean")
-        if any(
-            integers_in(shapes, each.inputs[1]) not in ([-1], [len(dims) - 1]) for each in means
-        ):
+        axes = (integers_in(shapes, each.inputs[1]) for each in found.nodes if each.op == "Mean")
+        if any(each not in ([-1], [len(dims) - 1]) for each in axes):
             return None
         per_channel = [(1,) * ones + (width,) for ones in range(len(dims))]
         if any(shapes.full(found[name]) not in per_channel for name in ("gamma", "beta")):
             return None
-        return cls(found, found["x"], width, epsilon)
+        is_replaceable = all(map(workspace.is_replaceable, found.nodes))
+        return cls(found, found["x"], width, epsilon) if is_replaceable else None
 
 
-def _pattern(workspace: Workspace) -> Pattern:
+def _pattern(graph: Graph) -> Pattern:
     def mean_of(operand: Pattern) -> Pattern:
         return op("Mean", operand, ..., where=lambda node: node.attr("keep_dims"))
-
-    def fixed(name: str) -> Pattern:
-        return capture(name, tensor_where(workspace.is_fixed))
 
     mean = mean_of("x")
     centred = op("Sub", "x", mean)
@@ -72,7 +64,7 @@ def _pattern(workspace: Workspace) -> Pattern:
     )
     # Keras 3 takes away the square of the mean of x - mean(x), which is zero but for rounding.
     corrected = op("Sub", mean_of(squares), op("Square", mean_of(centred)))
-    zero = tensor_where(lambda each: scalar_value(workspace.graph, each) == 0)
+    zero = tensor_where(lambda each: scalar_value(graph, each) == 0)
     variance = either(mean_of(squares), corrected, op("Maximum", corrected, zero))
     spread = op(ops.ADDS, variance, fixed("epsilon"))
     gamma, beta, inverse = fixed("gamma"), fixed("beta"), op("Rsqrt", spread)

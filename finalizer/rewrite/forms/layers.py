@@ -1,4 +1,4 @@
-"""Recognises a dense layer: a product with a fixed kernel, its bias and its activation."""
+"""Recognises a dense layer: a matmul with a fixed kernel, its bias and its activation."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import op
 from finalizer.graph.shapes import Shape
 from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.workspace import Workspace
@@ -16,10 +17,14 @@ _ACTIVATIONS = frozenset(
 )
 _ACTIVATION_PARTS = frozenset({"Relu", "Relu6", "Mul", "AddV2", "Erf", "Pow", "Tanh"})
 
+# A matmul or a convolution with its bias, as the runtime fuses them.
+LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, "x", "kernel", name="linear", sole_use=True)
+FUSED_LAYER = op(ops.ADDS | {"BiasAdd"}, LINEAR, "bias", sole_use=True)
+
 
 @dataclass(frozen=True)
 class Layer:
-    """`nodes` start with the product, and each is the only reader of the one before.
+    """`nodes` start with the matmul, and each is the only reader of the one before.
 
     The kernel's `kernel_axis` has `width` units. In the result they lie along `axis`, which counts
     from the end. `kind` is equal for layers that differ only in their units.
@@ -62,15 +67,15 @@ class Layer:
         return cls(tuple(nodes), kernel_axis, axis, kernel[kernel_axis], kind)
 
 
-def bias_after(workspace: Workspace, product: Matmul) -> tuple[Node, Tensor | None]:
-    """The node that adds a bias to the product, and that bias. Otherwise, the product's node."""
-    user, *others = workspace.graph.users(product.node.name)
+def bias_after(workspace: Workspace, matmul: Matmul) -> tuple[Node, Tensor | None]:
+    """The node that adds a bias to the matmul, and that bias. Otherwise, the matmul's node."""
+    user, *others = workspace.graph.users(matmul.node.name)
     is_sum = user.op in ops.ADDS or (user.op == "BiasAdd" and user.attr("data_format") == "NHWC")
     if is_sum and not others and workspace.is_replaceable(user):
         term, bias = user.inputs
-        if term == product.node.tensor and workspace.shapes.dims(bias) == (product.columns,):
+        if term == matmul.node.tensor and workspace.shapes.dims(bias) == (matmul.columns,):
             return user, bias
-    return product.node, None
+    return matmul.node, None
 
 
 def bias_and_activation_after(workspace: Workspace, linear: Node) -> list[Node]:
@@ -97,8 +102,8 @@ def bias_and_activation_after(workspace: Workspace, linear: Node) -> list[Node]:
 
 
 def _unit_axes(workspace: Workspace, node: Node) -> tuple[int, int] | None:
-    if product := Matmul.match(workspace, node):
-        return product.output_axis, -1
+    if matmul := Matmul.match(workspace, node):
+        return matmul.output_axis, -1
     if node.op != "Einsum" or len(node.inputs) != 2 or not workspace.is_fixed(node.inputs[1]):
         return None
     (x, kernel), output = ops.einsum_terms(node)

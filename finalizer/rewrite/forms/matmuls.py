@@ -1,4 +1,4 @@
-"""Recognises a product with a fixed matrix, in any of its spellings."""
+"""Recognises a matmul with a fixed matrix, in any of its spellings."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def why_not_regrouped(dtype: tf.DType) -> str | None:
     if dtype in (tf.float32, tf.float64):
         return None
     if dtype in (tf.float16, tf.bfloat16):
-        return f"{dtype.name} would round too differently"
-    return f"only float32 and float64 are regrouped, not {dtype.name}"
+        return f"its sums would be reordered, and in {dtype.name} that would round too differently"
+    return f"sums are reordered only in float32 and float64, and this is {dtype.name}"
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,14 @@ class Matmul:
 
     @classmethod
     def match(cls, workspace: Workspace, node: Node) -> Matmul | None:
-        if (
-            node.op not in MATMUL_SPELLINGS
-            or len(node.inputs) != 2
-            or not workspace.is_fixed(node.inputs[1])
-        ):
+        is_binary = node.op in MATMUL_SPELLINGS and len(node.inputs) == 2
+        if not is_binary or not workspace.is_fixed(node.inputs[1]):
             return None
         if node.op in ops.MATMULS:
             if node.attr("transpose_a") or node.attr("adj_x") or node.attr("Ta") != node.attr("Tb"):
                 return None
             is_transposed = bool(node.attr("transpose_b") or node.attr("adj_y"))
-        elif node.op == "Einsum" and (found := _einsum_transposes(node)) is not None:
+        elif (found := _einsum_transposes(node)) is not None:
             is_transposed = found
         else:
             return None
@@ -65,7 +62,7 @@ class Matmul:
     def with_operands(
         self, build: Builder, x: Tensor, kernel: Tensor, *, transposed: bool = False
     ) -> Tensor:
-        """A new product of the same kind."""
+        """A new matmul of the same kind."""
         if self.node.op != "Einsum":
             flag = "transpose_b" if self.node.op == "MatMul" else "adj_y"
             return build.copy(self.node, [x, kernel], **{flag: transposed})

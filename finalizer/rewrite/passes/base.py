@@ -6,6 +6,7 @@ import enum
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
@@ -19,6 +20,7 @@ from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
 Results = Tensor | Mapping[Tensor, Tensor]
+Result = TypeVar("Result")
 _MOST_ROUNDS = 64
 
 
@@ -83,9 +85,16 @@ class Editor:
         self.workspace, self.graph, self._rule = workspace, workspace.graph, rule
         self.changed = False
         self._existing = frozenset(self.graph.nodes)
+        self._analyses: dict[object, object] = {}
 
     def build(self, like: Node) -> Builder:
         return Builder(self.graph, like)
+
+    def once(self, analysis: Callable[[Workspace], Result]) -> Result:
+        """`analysis(workspace)`, computed once for this run of the pass."""
+        if analysis not in self._analyses:
+            self._analyses[analysis] = analysis(self.workspace)
+        return cast(Result, self._analyses[analysis])
 
     def site(self, node: Node) -> Site:
         return Site(self._rule.name, node.origin)
@@ -138,6 +147,11 @@ class Editor:
     def why_not_faster(self, node: Node, change: Change, least_share: float) -> str | None:
         is_preferred = self.is_preferred(node, change.is_close_call())
         return change.why_kept() if is_preferred else change.why_not_worth_it(least_share)
+
+    def redirect(self, readers: Iterable[Node], results: Mapping[Tensor, Tensor]) -> None:
+        """Only `readers` switch over to the results."""
+        for reader in readers:
+            self.graph.connect(reader, [results.get(each, each) for each in reader.inputs])
 
     def guard(self, node: Node, guard: guards.Guard) -> Tensor:
         """A result for `replace`: the cheaper subgraph where a test holds, or else the original."""

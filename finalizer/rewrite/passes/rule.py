@@ -9,7 +9,8 @@
 
 The function only adds nodes. The driver tests what all rules share: that the matched ops may be
 replaced, that the rewrite is not vetoed, and that its rounding reaches no step function. If any
-condition fails, it reports the reason and removes the new nodes.
+condition fails, it reports the reason and removes the new nodes. Each decorator takes two flags: a
+`silent` rule reports no reasons, and a safeguard is applied `always`, despite vetoes and rounding.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.patterns import Match, Op, match
+from finalizer.graph.patterns import Match, Op, Pattern, match
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.passes.base import Editor, Results
 from finalizer.rewrite.workspace import Workspace
@@ -54,7 +55,8 @@ class Replacement:
 
     `detail` is the line in the report, if any. `bypassed` are the nodes whose work the results
     repeat, where those may live on. With `if_faster`, the cost model must find it worth it, and
-    save `least_share` of some request's time. `then` gets what the users read once it is in place.
+    save `least_share` of some request's time. With `readers`, only those nodes switch over, so the
+    results may read the old tensors. `then` gets what the users read once it is in place.
     """
 
     results: Results
@@ -62,6 +64,7 @@ class Replacement:
     bypassed: Collection[Node] = ()
     if_faster: bool = False
     least_share: float = 0
+    readers: Collection[Node] | None = None
     then: Callable[[dict[Tensor, Tensor]], object] | None = None
 
 
@@ -77,9 +80,20 @@ class Attempt:
     def shapes(self) -> Shapes:
         return self.workspace.shapes
 
-    def match(self, pattern: Op, tensor: Tensor, reason: str = "") -> Match:
+    def match(self, pattern: Pattern, tensor: Tensor, reason: str = "") -> Match:
         """Requires a further pattern, at a tensor that the first one found."""
         return require(match(self.graph, pattern, tensor, self.workspace.is_fixed), reason)
+
+    def require_private(self, found: Match) -> None:
+        """No other op may read an intermediate result, which would then be computed twice."""
+        if user := found.outside_user():
+            raise Decline(f"one of its intermediate results is also used by {user.label}")
+
+    def require_own_kernel(self, kernel: Tensor, may_share: Callable[[Node], object]) -> None:
+        """For a rule that stores a kernel anew. `may_share` tells the users that will do so too."""
+        for user in self.workspace.live_users(kernel):
+            reason = f"{user.label} shares the kernel, which would be stored twice"
+            require(may_share(user), reason)
 
     def require_of_weight(self, weight: Tensor, objection: Callable[[Array], str | None]) -> None:
         """A condition on a value. It is tested when the weights are computed."""
@@ -90,11 +104,14 @@ class Attempt:
         test = self.editor.require_no_exact_cancellation
         self._on_success.append(functools.partial(test, self.node, kernel, tuple(outputs)))
 
-    def run(self, rewrite: Callable[[], Replacement], *, silent: bool, always: bool) -> None:
+    def run(
+        self, rewrite: Rewrite[Found], found: Found, *, silent: bool = False, always: bool = False
+    ) -> bool:
+        """Returns whether the graph changed."""
         editor, node, nodes = self.editor, self.node, self.graph.nodes
         count = len(nodes)
         try:
-            new = rewrite()
+            new = rewrite(self, found)
             change = editor.change(node, new.results)
             if new.if_faster:
                 decline_if(editor.why_not_faster(node, change, new.least_share))
@@ -103,66 +120,70 @@ class Attempt:
             if str(decline) and not silent:
                 editor.decline(node, str(decline))
             editor.discard(set(itertools.islice(reversed(nodes), len(nodes) - count)))
-            return
-        results = editor.commit(node, change, new.detail, new.bypassed)
+            return False
+        if new.readers is None:
+            results = editor.commit(node, change, new.detail, new.bypassed)
+        else:
+            editor.redirect(new.readers, results := dict(change.results))
+            editor.record(node, new.detail)
         for action in self._on_success:
             action()
         if new.then:
             new.then(results)
+        return True
 
 
 Rewrite = Callable[[Attempt, Found], Replacement]
 
 
-def region_rule(
-    find: Callable[[Editor], Iterable[tuple[Node, Found]]],
-    *,
-    silent: bool = False,
-    always: bool = False,
-) -> Callable[[Rewrite[Found]], Run]:
-    """The pattern is a search of the whole graph. It gives each find with the node that names it.
+@dataclass(frozen=True)
+class Rule:
+    """Tried at each live node of these ops, in order. `a | b` tries `b` where `a` did nothing."""
 
-    A `silent` rule reports no reasons. A safeguard is applied `always`, despite vetoes.
-    """
+    kinds: frozenset[str]
+    try_at: Callable[[Editor, Node], bool]
 
-    def decorate(rewrite: Rewrite[Found]) -> Run:
-        def run(editor: Editor) -> None:
-            for node, found in find(editor):
-                at = Attempt(editor, node)
-                at.run(functools.partial(rewrite, at, found), silent=silent, always=always)
+    def __call__(self, editor: Editor) -> None:
+        for node in editor.workspace.live_nodes(self.kinds):
+            self.try_at(editor, node)
 
-        return run
+    def __or__(self, other: Rule) -> Rule:
+        def try_at(editor: Editor, node: Node) -> bool:
+            return any(node.op in e.kinds and e.try_at(editor, node) for e in (self, other))
 
-    return decorate
+        return Rule(self.kinds | other.kinds, try_at)
 
 
-def form_rule(
-    kinds: Collection[str],
-    recognise: Callable[[Workspace, Node], Found | None],
-    *,
-    silent: bool = False,
-    always: bool = False,
-) -> Callable[[Rewrite[Found]], Run]:
-    """The pattern is a recogniser, such as `Matmul.match`, tried at each live node of these ops."""
-
-    def find(editor: Editor) -> Iterable[tuple[Node, Found]]:
-        for node in editor.workspace.live_nodes(kinds):
-            if found := recognise(editor.workspace, node):
-                yield node, found
-
-    return region_rule(find, silent=silent, always=always)
-
-
-def rule(
-    pattern: Op, *, silent: bool = False, always: bool = False
-) -> Callable[[Rewrite[Match]], Run]:
+def rule(pattern: Op, **flags: bool) -> Callable[[Rewrite[Match]], Rule]:
     """The pattern is a tree of ops. Each must be replaceable, or depend on weights alone."""
 
     def recognise(workspace: Workspace, node: Node) -> Match | None:
         found = match(workspace.graph, pattern, node.tensor, workspace.is_fixed)
-        live = (
-            (each for each in found.nodes if not workspace.is_fixed(each.tensor)) if found else ()
-        )
+        live = (n for n in found.nodes if not workspace.is_fixed(n.tensor)) if found else ()
         return found if all(map(workspace.is_replaceable, live)) else None
 
-    return form_rule(pattern.kinds, recognise, silent=silent, always=always)
+    return form_rule(pattern.kinds, recognise, **flags)
+
+
+def form_rule(
+    kinds: Collection[str], recognise: Callable[[Workspace, Node], Found | None], **flags: bool
+) -> Callable[[Rewrite[Found]], Rule]:
+    """The pattern is a recogniser of these ops, such as `Matmul.match`."""
+
+    def try_at(rewrite: Rewrite[Found], editor: Editor, node: Node) -> bool:
+        found = recognise(editor.workspace, node)
+        return Attempt(editor, node).run(rewrite, found, **flags) if found else False
+
+    return lambda rewrite: Rule(frozenset(kinds), functools.partial(try_at, rewrite))
+
+
+def region_rule(
+    find: Callable[[Editor], Iterable[tuple[Node, Found]]], **flags: bool
+) -> Callable[[Rewrite[Found]], Run]:
+    """The pattern is a search of the graph. It gives each find with the node that names it."""
+
+    def run(rewrite: Rewrite[Found], editor: Editor) -> None:
+        for node, found in find(editor):
+            Attempt(editor, node).run(rewrite, found, **flags)
+
+    return lambda rewrite: functools.partial(run, rewrite)

@@ -10,41 +10,36 @@ from __future__ import annotations
 
 import string
 
-from finalizer.graph.ir import Node
-from finalizer.graph.patterns import match, op
+from finalizer.graph.patterns import Match, match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 
 ROLE = "tensordot"
 _FLATTENED = op("Reshape", "source", "sizes", sole_use=True)
-_TENSORDOT = op("Reshape", op("MatMul", _FLATTENED, "kernel", name="product", sole_use=True), ...)
+_MATMUL = op("MatMul", _FLATTENED, "kernel", name="matmul", sole_use=True)
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, graph, shapes = editor.workspace, editor.graph, editor.workspace.shapes
-    found = match(graph, _TENSORDOT, node.tensor)
-    product = found and Matmul.match(workspace, found.node("product"))
-    if not found or not product or not all(map(workspace.is_replaceable, found.nodes)):
-        return
-    x = found["source"]
-    if turned := match(graph, op("Transpose", "x", "axes", sole_use=True), x):
-        axes = shapes.sizes_in(turned["axes"])
+@rule(op("Reshape", _MATMUL, ...), silent=True)
+def _as_einsum(at: Attempt, found: Match) -> Replacement:
+    matmul, x = require(Matmul.match(at.workspace, found.node("matmul"))), found["source"]
+    if turned := match(at.graph, op("Transpose", "x", "axes", sole_use=True), x):
+        axes = at.shapes.sizes_in(turned["axes"])
         x = turned["x"] if axes is not None and axes == tuple(range(len(axes))) else x
-    given = shapes.dims(x)
-    if not given or given[-1] != product.rows or not graph.dtype(x).is_floating:
-        return
-    is_same = shapes.dims(node.tensor) == (*given[:-1], product.columns)
-    if (
-        is_same
-        and node.name not in workspace.steps
-        and not workspace.decisions.objection(editor.site(node))
-    ):
-        leading = string.ascii_uppercase[: len(given) - 1]
-        equation = f"{leading}i,{'oi' if product.is_transposed else 'io'}->{leading}o"
-        result = editor.build(node).op("Einsum", [x, product.kernel], "einsum", equation=equation)
-        graph[result].role = ROLE
-        editor.replace(node, result, None)
+    *outer, width = require(at.shapes.dims(x))
+    require(width == matmul.rows and at.shapes.dims(at.node.tensor) == (*outer, matmul.columns))
+    require(at.graph.dtype(x).is_floating and not at.workspace.is_fixed(matmul.x))
+    leading = string.ascii_uppercase[: len(outer)]
+    equation = f"{leading}i,{'oi' if matmul.is_transposed else 'io'}->{leading}o"
+    result = at.build.op("Einsum", [x, matmul.kernel], "einsum", equation=equation)
+    at.graph[result].role = ROLE
+    return Replacement(result)
 
 
-PASS = Pass("tensordot", Numerics.ROUNDING, at_each({"Reshape"}, _rewrite), Stage.CANONICAL + 50)
+PASS = Pass("tensordot", Numerics.ROUNDING, _as_einsum, Stage.CANONICAL + 50)

@@ -14,17 +14,24 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
-from finalizer.graph.builder import Builder
-from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.graph.patterns import constant, either, match, op
+from finalizer.graph.ir import Tensor
+from finalizer.graph.patterns import Match, constant, either, match, op
 from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
 from finalizer.rewrite.passes.columns.sparse import PARSERS, Layout, SparseFacts
-from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy
+from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy, reshapes_of
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
+from finalizer.rewrite.workspace import Workspace
 
 _COMBINERS = frozenset({"SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN"})
 _IS_EMPTY = op("Tile", op("Reshape", "is_empty", constant([-1, 1])), "repeats")
@@ -54,136 +61,110 @@ class _Lookup:
     kept: Tensor
 
 
-def _run(editor: Editor) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    nodes = [n for n in workspace.live_nodes(SELECTS) if match(graph, _ZEROED, n.tensor)]
-    if not nodes:
-        return
-    facts, ranges, need_rows = SparseFacts(workspace.shapes), IdRanges(workspace), list[Tensor]()
-    for node in nodes:
-        lookup = _recognise(editor, facts, ranges, node)
-        if isinstance(lookup, str):
-            editor.decline(node, lookup)
-        elif editor.accepts(node):
-            build = editor.build(node)
-            result = _single_valued(editor, facts, ranges, build, lookup)
-            detail = f"one {'gather' if result else 'segment op'} in place of the sparse look-up"
-            result = result or _any_number_of_values(graph, ranges, build, lookup)
-            results = dict.fromkeys(_with_idle_reshapes(editor, facts, node, lookup), result)
-            made = editor.replace(node, results, detail, skipped_nodes(graph, results))
-            need_rows += made.values() if lookup.layout.needs_rows else ()
-    _refuse_empty_batches(editor, need_rows)
-    if editor.changed:
-        workspace.forget_shapes()  # The old ops hid which sizes are equal.
+class _Facts:
+    """What one run of the pass knows. `need_rows` are the results that refused an empty batch."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.sparse, self.ranges = SparseFacts(workspace.shapes), IdRanges(workspace)
+        self.need_rows: list[Tensor] = []
 
 
-def _recognise(editor: Editor, facts: SparseFacts, ranges: IdRanges, node: Node) -> _Lookup | str:
-    """The look-up that ends at `node`, or the reason to leave it."""
-    graph, unknown = editor.graph, "it is no plain sparse look-up"
-    zeroed = match(graph, _ZEROED, node.tensor)
-    if not zeroed or not (combined := match(graph, _COMBINED, zeroed["combined"])):
-        return "its values have weights, or another combiner"
-    if not (filled := match(graph, _FILLED, combined["filled"])):
-        return unknown
+@rule(_ZEROED)
+def _look_up(at: Attempt, zeroed: Match) -> Replacement:
+    facts = at.editor.once(_Facts)
+    lookup = _recognise(at, facts, zeroed)
+    gathered = _single_valued(at, facts, lookup)
+    result = gathered or _any_number_of_values(at, facts.ranges, lookup)
+    # The reshapes after it that give it the shape which it has go too.
+    results, dims = {}, (lookup.layout.rows, lookup.width)
+
+    def idle_reshapes(tensor: Tensor) -> list[Tensor]:
+        return reshapes_of(at.workspace, tensor, lambda each: facts.sparse.sizes_in(each) == dims)
+
+    for tensor in walk([at.node.tensor], idle_reshapes):
+        results[tensor], facts.sparse.given_dims[tensor] = result, dims
+    return Replacement(
+        results,
+        f"one {'gather' if gathered else 'segment op'} in place of the sparse look-up",
+        skipped_nodes(at.graph, results),
+        then=lambda made: facts.need_rows.extend(made.values() if lookup.layout.needs_rows else ()),
+    )
+
+
+def _recognise(at: Attempt, facts: _Facts, zeroed: Match) -> _Lookup:
+    graph, sparse = at.graph, facts.sparse
+    unknown = "its ops differ from those of safe_embedding_lookup_sparse"
+    weighted = "its values have weights, or its combiner is not sum, mean or sqrtn"
+    combined = at.match(_COMBINED, zeroed["combined"], weighted)
+    filled = at.match(_FILLED, combined["filled"], unknown)
     _, filled_ids, is_empty, _ = graph.outputs(combined.node("filled"))
     table, picks = combined["data"], combined["picks"]
     if (unique := graph[picks]).op == "Unique" and picks.output == 1:
-        if not ops.gathers_rows(graph, graph[table]) or graph[table].inputs[1] != unique.tensor:
-            return "its rows are clipped, or come from a table that may change"
+        is_plain = ops.gathers_rows(graph, graph[table]) and graph[table].inputs[1] == unique.tensor
+        require(is_plain, "its rows are clipped, or come from a table that may change")
         table, picks = graph[table].inputs[0], unique.inputs[0]
-    gathers = [filled.node("kept_indices"), filled.node("kept_ids")]
-    shape = editor.workspace.shapes.full(table) or ()
-    layout = facts.layout(filled["indices"], filled["shape"])
-    if (
-        (picks, zeroed["is_empty"]) != (filled_ids, is_empty)
-        or not all(ops.gathers_rows(graph, each) for each in gathers)
-        or slice_indices(facts, combined.node("slice"), 2) != [slice(None, None, 1), 0]
-        or len(shape) != 2
-        or facts.sizes_in(zeroed["repeats"]) != (1, shape[1])
-        or not ranges.of(filled["filler"]).fits(shape[0])
-        or layout is None
-    ):
-        return unknown
-    if not facts.is_sorted_by_row(layout.indices):
-        return "its entries may come in any order"
-    combiner, kept = zeroed.node("combined").op, gathers[1].inputs[1]
+    shape = at.shapes.full(table) or ()
+    layout = require(sparse.layout(filled["indices"], filled["shape"]), unknown)
+    require(
+        (picks, zeroed["is_empty"]) == (filled_ids, is_empty)
+        and all(ops.gathers_rows(graph, filled.node(each)) for each in ("kept_indices", "kept_ids"))
+        and slice_indices(sparse, combined.node("slice"), 2) == [slice(None, None, 1), 0]
+        and len(shape) == 2
+        and sparse.sizes_in(zeroed["repeats"]) == (1, shape[1])
+        and facts.ranges.of(filled["filler"]).fits(shape[0]),
+        unknown,
+    )
+    require(sparse.is_sorted_by_row(layout.indices), "its sparse indices may come in any order")
+    combiner, kept = zeroed.node("combined").op, filled.node("kept_ids").inputs[1]
     return _Lookup(table, shape[0], shape[1], combiner, layout, filled["ids"], kept)
 
 
-def _single_valued(
-    editor: Editor, facts: SparseFacts, ranges: IdRanges, build: Builder, lookup: _Lookup
-) -> Tensor | None:
-    graph, layout = editor.graph, lookup.layout
+def _single_valued(at: Attempt, facts: _Facts, lookup: _Lookup) -> Tensor | None:
+    graph, build, layout, table = at.graph, at.build, lookup.layout, lookup.table
     column, present = (layout.rows, 1), None
 
     def flattened(values: Tensor) -> Tensor | None:
         found = match(graph, op("Reshape", "dense", constant([-1])), values)
-        return found["dense"] if found and facts.dims(found["dense"]) == column else None
+        return found["dense"] if found and facts.sparse.dims(found["dense"]) == column else None
 
     if found := match(graph, op("Where", "mask"), layout.indices):
-        present, source_of = found["mask"], picked_by(editor, layout.indices)
-        if facts.dims(present) != column or graph.dtype(present) != tf.bool:
+        present, source_of = found["mask"], picked_by(at.editor, layout.indices)
+        if facts.sparse.dims(present) != column or graph.dtype(present) != tf.bool:
             return None
-    elif facts.fills_a_column(layout):
+    elif facts.sparse.fills_a_column(layout):
         source_of = flattened
     else:
         return None
-    if not (ids := on_dense(editor, ranges, build, lookup.ids, source_of)):
+    if not (ids := on_dense(at.editor, facts.ranges, build, lookup.ids, source_of)):
         return None
-    dtype, bounds = graph.dtype(ids), ranges.of(ids)
-    if bounds.low < 0:
-        is_id = build.op("GreaterEqual", [ids, build.constant(0, dtype)], "is_id")
-        present = build.op("LogicalAnd", [present, is_id], "present") if present else is_id
+    if (bounds := facts.ranges.of(ids)).low < 0:
+        is_id = build.at_least(ids, 0, "is_id")
+        present = build.both(present, is_id, "present") if present else is_id
 
     def gather(table: Tensor, missing: int) -> Tensor:
-        picks = ids
-        if present:
-            picks = build.op("SelectV2", [present, ids, build.constant(missing, dtype)], "ids")
-        picks = build.op("Squeeze", [picks], "ids", squeeze_dims=[1])
-        return build.op("GatherV2", [table, picks, build.integers(0)], "rows")
+        picks = build.where(present, ids, missing, "ids") if present else ids
+        return build.gather(table, build.squeeze(picks, [1], "ids"), "rows")
 
     if not present:
-        return gather(lookup.table, 0)
+        return gather(table, 0)
     # An id just past the table must fail, and would find the row of zeros.
-    if bounds.high < lookup.count and is_cheap_to_copy(editor.workspace, lookup.table):
-        zeros = build.constant(np.zeros([1, lookup.width]), graph.dtype(lookup.table))
-        return gather(build.concat([lookup.table, zeros], 0, "table"), lookup.count)
-    return build.op("SelectV2", [present, gather(lookup.table, 0), build.number(0)], "rows")
+    if bounds.high < lookup.count and is_cheap_to_copy(at.workspace, table):
+        zeros = build.constant(np.zeros([1, lookup.width]), graph.dtype(table))
+        return gather(build.concat([table, zeros], 0, "table"), lookup.count)
+    return build.where(present, gather(table, 0), 0, "rows")
 
 
-def _any_number_of_values(
-    graph: Graph, ranges: IdRanges, build: Builder, lookup: _Lookup
-) -> Tensor:
-    ids, layout, zero = lookup.ids, lookup.layout, build.integers(0)
+def _any_number_of_values(at: Attempt, ranges: IdRanges, lookup: _Lookup) -> Tensor:
+    build, ids, layout = at.build, lookup.ids, lookup.layout
     rows = build.op("Unpack", [layout.indices], "row_numbers", num=2, axis=1)
     if ranges.of(ids).low < 0:
-        ids, rows = (
-            build.op("GatherV2", [each, lookup.kept, zero], "kept") for each in (ids, rows)
-        )
-    parser = graph[layout.shape]
-    if parser.op in PARSERS and graph[layout.indices] is parser:  # One op for all features.
+        ids, rows = (build.gather(each, lookup.kept, "kept") for each in (ids, rows))
+    parser = at.graph[layout.shape]
+    if parser.op in PARSERS and at.graph[layout.indices] is parser:  # One op for all features.
         count = build.op("Size", parser.inputs[:1], "batch")
     else:
-        count = build.op("GatherV2", [layout.shape, zero, zero], "batch")
-        count = build.op("Cast", [count], "batch", DstT=tf.int32)
+        count = build.cast(build.gather(layout.shape, 0, "batch"), tf.int32, "batch")
     return build.op(f"{lookup.combiner}WithNumSegments", [lookup.table, ids, rows, count], "rows")
-
-
-def _with_idle_reshapes(
-    editor: Editor, facts: SparseFacts, node: Node, lookup: _Lookup
-) -> list[Tensor]:
-    """The node's tensor, and the reshapes after it that give it the shape which it has."""
-    tensors, dims = [node.tensor], (lookup.layout.rows, lookup.width)
-    for tensor in tensors:  # Grows while it is read.
-        facts.given_dims[tensor] = dims
-        tensors += [
-            user.tensor
-            for user, _ in editor.graph.uses(tensor)
-            if user.op == "Reshape"
-            and editor.workspace.is_replaceable(user)
-            and facts.sizes_in(user.inputs[1]) == dims
-        ]
-    return tensors
 
 
 def _refuse_empty_batches(editor: Editor, results: list[Tensor]) -> None:
@@ -193,14 +174,20 @@ def _refuse_empty_batches(editor: Editor, results: list[Tensor]) -> None:
         users = graph.users(result)
         guarded[users[0].tensor if [user.op for user in users] == ["AddN"] else result] = None
     for tensor in guarded:
-        uses, build = graph.uses(tensor), editor.build(graph[tensor])
+        users, build = graph.users(tensor), editor.build(graph[tensor])
         shape = build.op("Shape", [tensor], "shape", out_type=tf.int64)
-        wanted = build.op("Minimum", [shape, build.constant([tf.int64.max, -1], tf.int64)], "shape")
+        wanted = build.minimum(shape, [tf.int64.max, -1], "shape")
         no_entries = build.constant(np.zeros([0, 2]), tf.int64)
         test = build.op("SparseReshape", [no_entries, shape, wanted], "has_rows")
         checked = build.op("Reshape", [tensor, Tensor(test.node, 1)], "checked")
-        for user, _ in uses:
-            graph.connect(user, [checked if each == tensor else each for each in user.inputs])
+        editor.redirect(users, {tensor: checked})
+
+
+def _run(editor: Editor) -> None:
+    _look_up(editor)
+    if editor.changed:
+        _refuse_empty_batches(editor, editor.once(_Facts).need_rows)
+        editor.workspace.forget_shapes()  # The old ops hid which sizes are equal.
 
 
 PASS = Pass("sparse look-up", Numerics.EXACT, _run, Stage.COLUMNS + 20)

@@ -9,7 +9,6 @@ their boundaries are equal: one search over all needs transposes, which cost mor
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -19,6 +18,7 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.analysis.id_ranges import HASHES
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
@@ -32,12 +32,18 @@ from finalizer.rewrite.passes.columns.side_by_side import (
     operands_and_axis,
     side_by_side,
 )
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 from finalizer.rewrite.workspace import Workspace
 
 _STEPS = (TOTAL_OPS | ops.ELEMENTWISE | {"LookupTableFindV2"}) - {"Identity", "Select"}
 
 
-def _step_of(workspace: Workspace, column: Tensor, *, rounds: bool) -> Node | None:
+def _step_of(workspace: Workspace, column: Tensor) -> Node | None:
     """The elementwise op that makes this column, if nothing else needs its result."""
     graph, shapes = workspace.graph, workspace.shapes
     chain = behind_views(workspace, column)
@@ -47,7 +53,8 @@ def _step_of(workspace: Workspace, column: Tensor, *, rounds: bool) -> Node | No
     if not is_column(workspace, node.tensor) or any(len(graph.users(t)) > 1 for t in chain):
         return None
     # A vectorised op may round otherwise, and the server rewrites arithmetic on a scalar.
-    if not rounds and graph.dtype(column).is_floating and node.op not in ("Cast", "SelectV2"):
+    may_round = graph.dtype(column).is_floating and node.op not in ("Cast", "SelectV2")
+    if may_round and not workspace.is_rounding:
         return None
     for each in node.inputs:
         shape = shapes.full(each)
@@ -83,29 +90,23 @@ def _as_one_op(workspace: Workspace, build: Builder, nodes: Sequence[Node]) -> T
     if first.op in HASHES and len(set(counts := [n.attr("num_buckets") for n in nodes])) > 1:
         if (multiple := math.lcm(*counts)) > tf.int64.max:
             return None
-        hashes = build.copy(first, inputs, num_buckets=multiple)
-        return build.op("FloorMod", [hashes, build.constant(counts, tf.int64)], "buckets")
+        return build.mod(build.copy(first, inputs, num_buckets=multiple), counts, "buckets")
     return build.copy(first, inputs)
 
 
-def _rewrite(editor: Editor, node: Node, *, rounds: bool) -> None:
-    workspace, build = editor.workspace, editor.build(node)
-    if node.attr("N") < FEWEST_JOINED or workspace.shapes.rank(node.tensor) != 2:
-        return
-    operands, axis = operands_and_axis(workspace, node)
-    steps = {
-        each: step
-        for each in operands
-        if axis
-        and is_column(workspace, each)
-        and (step := _step_of(workspace, each, rounds=rounds))
-    }
+@rule(op(JOINS, ..., where=lambda node: node.attr("N") >= FEWEST_JOINED))
+def _join_a_step(at: Attempt, _: Match) -> Replacement:
+    workspace, build = at.workspace, at.build
+    operands, axis = operands_and_axis(workspace, at.node)
+    require(axis and at.shapes.rank(at.node.tensor) == 2)
+    columns = (each for each in operands if is_column(workspace, each))
+    steps = {each: step for each in columns if (step := _step_of(workspace, each))}
     kinds = {each: _kind(workspace, step) for each, step in steps.items()}
     parts, rest = list[Tensor](), list[Tensor]()
 
     def keep_rest() -> None:
         if rest:
-            parts.extend([side_by_side(workspace, build, rest)] if node.op == "Pack" else rest)
+            parts.extend([side_by_side(workspace, build, rest)] if at.node.op == "Pack" else rest)
             rest.clear()
 
     for kind, group in itertools.groupby(operands, kinds.get):
@@ -116,31 +117,16 @@ def _rewrite(editor: Editor, node: Node, *, rounds: bool) -> None:
             parts.append(joined)
         else:
             rest += run
-    if parts:
-        keep_rest()
-        editor.replace_if_faster(
-            node, build.concat(parts, 1), "one op does a step of many features"
-        )
+    require(parts)
+    keep_rest()
+    detail = "one op does the same step for many features"
+    return Replacement(build.concat(parts, 1), detail, if_faster=True)
 
 
-def _run(editor: Editor, *, rounds: bool) -> None:
-    if not rounds:
-        merge_repeated_ids(editor)  # Two steps on one feature each made their own concatenation.
-    for node in editor.workspace.live_nodes(JOINS):
-        _rewrite(editor, node, rounds=rounds)
+def _join_ids(editor: Editor) -> None:
+    merge_repeated_ids(editor)  # Two steps on one feature each made their own concatenation.
+    _join_a_step(editor)
 
 
-IDS = Pass(
-    "joined ids",
-    Numerics.EXACT,
-    functools.partial(_run, rounds=False),
-    Stage.MERGE + 80,
-    repeats=True,
-)
-NUMBERS = Pass(
-    "joined numbers",
-    Numerics.ROUNDING,
-    functools.partial(_run, rounds=True),
-    Stage.MERGE + 90,
-    repeats=True,
-)
+IDS = Pass("joined ids", Numerics.EXACT, _join_ids, Stage.MERGE + 80, repeats=True)
+NUMBERS = Pass("joined numbers", Numerics.ROUNDING, _join_a_step, Stage.MERGE + 90, repeats=True)

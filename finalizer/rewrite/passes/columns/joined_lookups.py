@@ -15,13 +15,15 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from finalizer.base.walk import post_order, walk
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.columns.side_by_side import (
     FEWEST_JOINED,
     JOINS,
@@ -31,6 +33,12 @@ from finalizer.rewrite.passes.columns.side_by_side import (
     side_by_side,
 )
 from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 from finalizer.rewrite.workspace import Workspace
 
 _WIDEST_SUMMED_ROW = 16  # Wider rows are added faster one feature at a time.
@@ -76,90 +84,84 @@ def _gather_all(
     starts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
     is_short = sum(counts.values()) <= tf.int32.max
     dtype = tf.int32 if is_short and set(map(graph.dtype, blocks)) == {tf.int32} else tf.int64
-    blocks = [b if graph.dtype(b) == dtype else build.op("Cast", [b], DstT=dtype) for b in blocks]
-    picks = ids = build.concat(blocks, 1, "ids")
+    picks = ids = build.concat([build.cast(each, dtype, "folded") for each in blocks], 1, "ids")
     if len(counts) > 1:
-        offsets = build.constant([starts[each.table] for each in lookups], dtype)
-        picks = build.op("AddV2", [ids, offsets], "ids")
+        picks = build.add(ids, [starts[each.table] for each in lookups], "ids")
         if not all(ranges.of(each.ids).fits(each.count) for each in lookups):
-            limits = build.constant([each.count for each in lookups], dtype)
-            is_id = build.op("GreaterEqual", [ids, build.constant(0, dtype)], "in_range")
-            fits = build.op("LogicalAnd", [is_id, build.op("Less", [ids, limits])], "in_range")
-            picks = build.op("SelectV2", [fits, picks, build.constant(-1, dtype)], "ids")
-    table = build.concat(list(counts), 0, "table")
-    rows = build.op("GatherV2", [table, picks, build.integers(0)], "ids_of_all_features")
+            limits = [each.count for each in lookups]
+            fits = build.both(
+                build.at_least(ids, 0, "in_range"), build.less(ids, limits), "in_range"
+            )
+            picks = build.where(fits, picks, -1, "ids")
+    rows = build.gather(build.concat(list(counts), 0, "table"), picks, "ids_of_all_features")
     graph[rows].tags = frozenset().union(*(each.tags for each in lookups))
     return rows
 
 
-def _join_concatenated(editor: Editor, node: Node) -> None:
-    workspace, graph, build = editor.workspace, editor.graph, editor.build(node)
-    if node.attr("N") < FEWEST_JOINED:
-        return
-    operands, axis = operands_and_axis(workspace, node)
+@rule(op(JOINS, ..., where=lambda node: node.attr("N") >= FEWEST_JOINED))
+def _join_concatenated(at: Attempt, _: Match) -> Replacement:
+    workspace, build = at.workspace, at.build
+    operands, axis = operands_and_axis(workspace, at.node)
     lookups = {each: found for each in operands if (found := _as_lookup(workspace, each))}
-    if not axis or len(lookups) < FEWEST_JOINED:
-        return
-
-    def kind(operand: Tensor) -> tuple[int, tf.DType] | None:
-        found = lookups.get(operand)
-        return (found.width, graph.dtype(found.ids)) if found else None
-
-    runs = [(key, list(run)) for key, run in itertools.groupby(operands, kind)]
-    shape, parts, joined = [-1, *(workspace.shapes.partial(node.tensor) or ())[1:]], [], 0
-    if node.op == "Pack" and (len(runs) > 1 or axis == len(shape) - 1):
-        return
+    require(axis and len(lookups) >= FEWEST_JOINED)
+    kinds = {each: (found.width, at.graph.dtype(found.ids)) for each, found in lookups.items()}
+    runs = [(key, list(run)) for key, run in itertools.groupby(operands, kinds.get)]
+    rank, parts, joined = require(at.shapes.rank(at.node.tensor)), [], 0
+    require(at.node.op != "Pack" or (len(runs) == 1 and axis != rank - 1))
     for key, run in runs:
         if key is None or len(run) < FEWEST_JOINED:
             parts += run
             continue
         ids = side_by_side(workspace, build, [lookups[each].ids for each in run])
         rows = _gather_all(workspace, build, [lookups[each] for each in run], [ids])
-        sizes = [-1, *[1] * (len(shape) - 2), key[0]]
+        sizes = [-1, *[1] * (rank - 2), key[0]]
         sizes[axis] *= len(run)
         parts.append(build.reshape(rows, sizes, "rows"))
         joined += len(run)
-    if joined:
-        editor.replace_if_faster(node, build.concat(parts, axis), f"{joined} look-ups are joined")
-    else:
-        editor.decline(node, "too few neighbouring look-ups have rows of one width")
+    require(joined, f"fewer than {FEWEST_JOINED} neighbouring look-ups have rows of one width")
+    return Replacement(build.concat(parts, axis), f"{joined} look-ups are joined", if_faster=True)
 
 
-def _join_summed(editor: Editor, node: Node) -> None:
-    workspace, graph, shapes = editor.workspace, editor.graph, editor.workspace.shapes
-    if _is_partial_sum(workspace, node) or graph.dtype(node.tensor) not in (tf.float32, tf.float64):
-        return
-    terms, pending = [], list(reversed(node.inputs))
-    while pending:
-        if _is_partial_sum(workspace, graph[term := pending.pop()]):
-            pending += reversed(graph[term].inputs)
-        else:
-            terms.append(term)
-    row = (shapes.dims(node.tensor) or ())[1:]
+@rule(op(ops.ADDS | {"AddN"}, ...))
+def _join_summed(at: Attempt, _: Match) -> Replacement:
+    workspace, node, build = at.workspace, at.node, at.build
+    require(at.graph.dtype(node.tensor) in (tf.float32, tf.float64))
+    require(not _is_partial_sum(workspace, node))
+    terms, row = _terms(workspace, node), (at.shapes.dims(node.tensor) or ())[1:]
     lookups = [
         found
         for each in terms
         if (found := _as_lookup(workspace, each))
         and found.width <= _WIDEST_SUMMED_ROW
-        and (shapes.dims(each) or ())[1:] == row
+        and (at.shapes.dims(each) or ())[1:] == row
     ]
-    if len(lookups) < FEWEST_JOINED:
-        return
-    if not _have_as_many_rows(workspace, node, [each.result for each in lookups]):
-        editor.decline(node, "a feature may have one row, which the sum would repeat")
-        return
-    build = editor.build(node)
+    require(len(joined := [each.result for each in lookups]) >= FEWEST_JOINED)
+    reason = "a feature may have one row, which the sum would broadcast to the others' rows"
+    require(_have_as_many_rows(workspace, node, joined), reason)
+
     lookups, blocks = _in_blocks(workspace, build, lookups)
-    total = build.op("Sum", [_gather_all(workspace, build, lookups, blocks), build.integers(1)])
+    total = build.op("Sum", [_gather_all(workspace, build, lookups, blocks), 1])
     if len(row) > 1:
         total = build.reshape(total, [-1, *[1] * (len(row) - 1), lookups[0].width])
-    joined = {each.result for each in lookups}
     others = [each for each in terms if each not in joined]
     if node.op == "AddN" and others:
         total = build.op("AddN", [*others, total])
     else:
         total = functools.reduce(lambda a, b: build.op(node.op, [a, b]), others, total)
-    editor.replace_if_faster(node, total, f"{len(lookups)} look-ups are joined and summed")
+    return Replacement(total, f"{len(lookups)} look-ups are joined and summed", if_faster=True)
+
+
+def _terms(workspace: Workspace, node: Node) -> list[Tensor]:
+    """From left to right. Each goes with its position, since a term may come twice."""
+
+    def operands(term: tuple[Tensor, Node, int]) -> list[tuple[Tensor, Node, int]]:
+        adder = workspace.graph[term[0]]
+        is_sum = adder is node or _is_partial_sum(workspace, adder)
+        return [(each, adder, i) for i, each in enumerate(adder.inputs)] if is_sum else []
+
+    return [
+        each[0] for each in post_order([(node.tensor, node, -1)], operands) if not operands(each)
+    ]
 
 
 def _is_partial_sum(workspace: Workspace, node: Node) -> bool:
@@ -185,10 +187,8 @@ def _have_as_many_rows(workspace: Workspace, node: Node, tensors: Sequence[Tenso
         if each.name in always_run
         and (each.op in ("AddN", "Pack") or operands_and_axis(workspace, each)[1])
     ]
-    equal = rows(tensors[:1])
-    while linked := [each for each in equal_sets if each & equal and not each <= equal]:
-        equal = equal.union(*linked)
-    return rows(tensors) <= equal
+    equal = walk(rows(tensors[:1]), lambda dim: set().union(*(s for s in equal_sets if dim in s)))
+    return rows(tensors) <= set(equal)
 
 
 def _in_blocks(
@@ -213,12 +213,5 @@ def _in_blocks(
     return ordered, blocks
 
 
-CONCATENATED = Pass(
-    "joined look-ups", Numerics.EXACT, at_each(JOINS, _join_concatenated), Stage.MERGE + 60
-)
-SUMMED = Pass(
-    "summed look-ups",
-    Numerics.ROUNDING,
-    at_each(ops.ADDS | {"AddN"}, _join_summed),
-    Stage.MERGE + 70,
-)
+CONCATENATED = Pass("joined look-ups", Numerics.EXACT, _join_concatenated, Stage.MERGE + 60)
+SUMMED = Pass("summed look-ups", Numerics.ROUNDING, _join_summed, Stage.MERGE + 70)

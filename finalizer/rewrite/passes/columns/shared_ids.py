@@ -11,12 +11,20 @@ from __future__ import annotations
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite import cleanup
 from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.canonical.idle_ops import is_reference
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
 from finalizer.rewrite.passes.columns.vocabularies import share_equal_tables
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 
 JOINED = "joined"  # The role of a node that puts features side by side.
 _TAKE_IDS = ("Gather", "SparseSegment", "OneHot")
@@ -45,58 +53,41 @@ def _is_mergeable(editor: Editor, node: Node) -> bool:
         return False
     if node.op == "LookupTableFindV2":
         return editor.workspace.is_fixed(node.inputs[0])
-    graph = editor.graph
     # Two reads of a reference variable may see different values.
-    dtypes = (graph.dtypes(graph[each])[each.output] for each in node.inputs)
-    return ops.is_pure(node.op) and all(dtype == dtype.base_dtype for dtype in dtypes)
+    return ops.is_pure(node.op) and not any(is_reference(editor.graph, t) for t in node.inputs)
 
 
-def _drop_decided_choice(editor: Editor, ranges: IdRanges, node: Node) -> None:
-    graph, shapes = editor.graph, editor.workspace.shapes
-    if not graph.dtype(node.tensor).is_integer:
-        return
-    if (holds := ranges.of(node.inputs[0]).value) is None:
-        return
-    results = {node.tensor: node.inputs[1 if holds else 2]}
-    skipped, dims = skipped_nodes(graph, results), shapes.dims(node.tensor)
-    live = [each for each in skipped if not editor.workspace.is_fixed(each.tensor)]
+@rule(op(SELECTS, "test", "then", "else"))
+def _drop_decided_select(at: Attempt, found: Match) -> Replacement:
+    graph, shapes, old = at.graph, at.shapes, at.node.tensor
+    require(graph.dtype(old).is_integer)
+    holds = at.editor.once(IdRanges).of(found["test"]).value
+    require(holds is not None)
+    chosen, dims = found["then" if holds else "else"], shapes.dims(old)
+    skipped = skipped_nodes(graph, {old: chosen})
+    live = [each for each in skipped if not at.workspace.is_fixed(each.tensor)]
     # Anything else might fail, and so decide that the request does.
-    cannot_fail = all(each.op in ops.ELEMENTWISE - {"FloorDiv", "FloorMod", "Pow"} for each in live)
-    others = {each for step in live for each in step.inputs if graph[each] not in live}
-    chosen = results[node.tensor]
-    has_its_shape = (dims and dims == shapes.dims(chosen)) or all(
-        each == chosen or shapes.rank(each) == 0 for each in others
-    )
-    if has_its_shape and cannot_fail and editor.accepts(node):
-        editor.replace(node, results, None, skipped)
+    require(all(each.op in ops.ELEMENTWISE - {"FloorDiv", "FloorMod", "Pow"} for each in live))
+    others = {each for step in live for each in step.inputs if graph[each] not in live} - {chosen}
+    require((dims and dims == shapes.dims(chosen)) or all(shapes.rank(t) == 0 for t in others))
+    return Replacement(chosen, bypassed=skipped)
 
 
-def _drop_flattening(editor: Editor, node: Node) -> None:
-    shapes, x = editor.workspace.shapes, node.inputs[0]
-    dims = shapes.dims(x) or ()
-    if len(dims) < 2 or set(dims[1:-1]) - {1} or not isinstance(dims[-1], int):
-        return
-    is_flattened = shapes.sizes_in(node.inputs[1]) in ((dims[0], dims[-1]), (-1, dims[-1]))
-    # A server checks no shape, and this reshape is why a vector passes for a column of numbers.
-    is_input = x.node in editor.graph.fed
-    if is_input and editor.workspace.is_fixed(node.inputs[1]):
-        return
-    if is_flattened and dims[-1] and editor.accepts(node):
-        build = editor.build(node)
-        if is_input:
-            x = build.reshape(x, [-1, dims[-1]], "flat")
-        elif ones := list(range(1, len(dims) - 1)):
-            x = build.op("Squeeze", [x], "flat", squeeze_dims=ones)
-        editor.replace(node, x, None)
+@rule(op("Reshape", "x", "sizes"))
+def _drop_flattening(at: Attempt, found: Match) -> Replacement:
+    dims = require(at.shapes.dims(x := found["x"]))
+    require(len(dims) >= 2 and set(dims[1:-1]) <= {1})
+    width = require(dims[-1] if isinstance(dims[-1], int) else None)
+    require(at.shapes.sizes_in(found["sizes"]) in ((dims[0], width), (-1, width)))
+    if x.node in at.graph.fed:
+        # A server checks no shape, and this reshape is why a vector passes for a column.
+        require(not at.workspace.is_fixed(found["sizes"]))
+        return Replacement(at.build.reshape(x, [-1, width], "flat"))
+    return Replacement(at.build.squeeze(x, range(1, len(dims) - 1), "flat") if dims[2:] else x)
 
 
 def _run(editor: Editor) -> None:
-    workspace, ranges = editor.workspace, IdRanges(editor.workspace)
-    for node in workspace.live_nodes(SELECTS | {"Reshape"}):
-        if node.op == "Reshape":
-            _drop_flattening(editor, node)
-        else:
-            _drop_decided_choice(editor, ranges, node)
+    (_drop_flattening | _drop_decided_select)(editor)
     share_equal_tables(editor)
     merge_repeated_ids(editor)
 

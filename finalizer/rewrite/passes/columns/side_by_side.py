@@ -46,7 +46,7 @@ def side_by_side(workspace: Workspace, build: Builder, columns: Sequence[Tensor]
         joined = build.op("Pack", columns, "features", axis=1)
     else:
         matrices = [
-            build.op("ExpandDims", [each, build.integers(1)], "feature") if is_flat else each
+            build.op("ExpandDims", [each, 1], "feature") if is_flat else each
             for each, is_flat in zip(columns, are_flat, strict=True)
         ]
         joined = build.concat(matrices, 1, "features")

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.passes.base import Editor
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.meta_graph import assets_of
 
@@ -22,10 +28,9 @@ def filler_of(workspace: Workspace, table: Node) -> Node | None:
     return fillers[0] if is_plain and fillers[0].op in _FILLERS else None
 
 
-def share_equal_tables(editor: Editor) -> None:
-    """An Estimator builds a feature's vocabulary once for each side of the model."""
+def _twins(editor: Editor) -> Iterator[tuple[Node, Node]]:
+    """Each table that is filled like an earlier one, with that one."""
     workspace, graph = editor.workspace, editor.graph
-    loading = graph.ancestors([workspace.model.init_op] if workspace.model.init_op else [])
     assets = assets_of(workspace.model.source.meta_graph)
     files = {Tensor.parse(tensor).node: name for tensor, name in assets.items()}
 
@@ -49,8 +54,14 @@ def share_equal_tables(editor: Editor) -> None:
             continue
         dtypes = table.attr("key_dtype"), table.attr("value_dtype")
         twin = first.setdefault((dtypes, recipe(filler, filler.inputs[1:])), table)
-        readers = [user for user in graph.users(table.name) if user.name not in loading]
-        if twin is not table and readers and editor.accepts(table):
-            for reader in readers:
-                graph.connect(reader, [twin.tensor, *reader.inputs[1:]])
-            editor.record(table, f"it has the entries of {twin.label}, so requests read that one")
+        if twin is not table:
+            yield table, twin
+
+
+@region_rule(_twins)
+def share_equal_tables(at: Attempt, twin: Node) -> Replacement:
+    """An Estimator builds a feature's vocabulary once for each side of the model."""
+    loading = at.graph.ancestors(filter(None, [at.workspace.model.init_op]))
+    readers = require([user for user in at.graph.users(at.node.name) if user.name not in loading])
+    detail = f"it has the entries of {twin.label}, so requests read that one"
+    return Replacement(twin.tensor, detail, readers=readers)

@@ -10,51 +10,43 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
-from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 from finalizer.rewrite.workspace import Workspace
 
 _MOST_STEPS = 32
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    x, strides = node.inputs[0], node.attr("strides")
-    if not strides[1] == strides[2] > 1 or workspace.is_fixed(x):
-        return
-    readers = graph.users(x)
-    for each in readers:
-        if _window(workspace, each) != (1, 1) or each.attr("strides") != strides:
-            return
+@rule(op("Conv2D", "x", "kernel"))
+def _stride_earlier(at: Attempt, found: Match) -> Replacement:
+    workspace, build, x, strides = at.workspace, at.build, found["x"], at.node.attr("strides")
+    require(strides[1] == strides[2] > 1 and not workspace.is_fixed(x))
+    readers = at.graph.users(x)
+    require(all(_window(workspace, n) == (1, 1) and n.attr("strides") == strides for n in readers))
     region = _read_only_by(workspace, readers, x)
-    if not any(each.op == "Conv2D" for each in region):
-        return
-    build, small = editor.build(node), dict[Tensor, Tensor]()
-
-    def subsampled(tensor: Tensor) -> Tensor:
-        if tensor not in small:
-            small[tensor] = _subsample(workspace, build, tensor, strides)
-        return small[tensor]
-
-    for each in reversed(region):
-        images = _images_read(workspace, each) or []
-        if each.op == "Conv2D" and (not images or not _is_in(region, images[0])):
-            small[each.tensor] = _strided(workspace, build, each, strides)
+    require(any(each.op == "Conv2D" for each in region))
+    small: dict[Tensor, Tensor] = {}
+    for each, images in reversed(region.items()):
+        if each.op == "Conv2D" and (not images or at.graph[images[0]] not in region):
+            small[each.tensor] = _strided(at, each, strides)
         else:
-            inputs = [subsampled(t) if t in images else t for t in each.inputs]
+            small |= {
+                t: _subsampled(at, t, strides) for t in dict.fromkeys(images) if t not in small
+            }
+            inputs = [small[t] if t in images else t for t in each.inputs]
             small[each.tensor] = build.copy(each, inputs)
-    results = {
-        each.tensor: build.copy(each, [small[x], each.inputs[1]], strides=[1] * 4)
-        for each in readers
-    }
-    editor.replace_if_faster(node, results, "only the pixels that it reads are computed")
-
-
-def _is_in(region: list[Node], tensor: Tensor) -> bool:
-    return any(node.tensor == tensor for node in region)
+    results = {n.tensor: build.copy(n, [small[x], n.inputs[1]], strides=[1] * 4) for n in readers}
+    return Replacement(results, "only the pixels that it reads are computed", if_faster=True)
 
 
 def _window(workspace: Workspace, node: Node) -> tuple[int, ...] | None:
@@ -86,36 +78,35 @@ def _images_read(workspace: Workspace, node: Node) -> list[Tensor] | None:
     return images or None
 
 
-def _read_only_by(workspace: Workspace, readers: list[Node], x: Tensor) -> list[Node]:
-    """The nodes before `x` that can skip pixels which nobody reads, each before its inputs."""
-    graph, region, pending = workspace.graph, list[Node](), [x]
-    reads = {reader: [x] for reader in readers}
-    for tensor in pending:  # Grows while it is read.
-        node = graph[tensor]
-        is_private = all(tensor in reads.get(user, ()) for user in graph.users(tensor))
-        if not is_private or node in reads or len(region) == _MOST_STEPS:
-            continue
-        if (images := _images_read(workspace, node)) is not None:
-            region.append(node)
-            reads[node] = images
-            pending += images
-    return region
+def _read_only_by(workspace: Workspace, readers: list[Node], x: Tensor) -> dict[Node, list[Tensor]]:
+    """The nodes before `x` that can skip unread pixels, with their images. Readers come first."""
+    graph, reads = workspace.graph, {reader: [x] for reader in readers}
+
+    def private_images(tensor: Tensor) -> list[Tensor]:
+        images = reads.get(graph[tensor], ())
+        return [t for t in images if all(t in reads.get(user, ()) for user in graph.users(t))]
+
+    for tensor in walk([x], private_images):
+        images = _images_read(workspace, graph[tensor])
+        if images is not None and len(reads) < len(readers) + _MOST_STEPS:
+            reads[graph[tensor]] = images
+    return {node: images for node, images in reads.items() if node not in readers}
 
 
-def _strided(workspace: Workspace, build: Builder, node: Node, strides: list[int]) -> Tensor:
+def _strided(at: Attempt, node: Node, strides: list[int]) -> Tensor:
     """SAME would pad otherwise with a stride, so the padding is spelled out."""
     x, kernel = node.inputs
-    amounts = [[size // 2] * 2 for size in (1, *(_window(workspace, node) or ()), 1)]
+    amounts = [[size // 2] * 2 for size in (1, *(_window(at.workspace, node) or ()), 1)]
     if any(map(any, amounts)):
-        x = build.op("Pad", [x, build.constant(amounts, tf.int32)], "padded")
-    return build.copy(node, [x, kernel], strides=strides, padding="VALID")
+        x = at.build.op("Pad", [x, at.build.constant(amounts, tf.int32)], "padded")
+    return at.build.copy(node, [x, kernel], strides=strides, padding="VALID")
 
 
-def _subsample(workspace: Workspace, build: Builder, x: Tensor, strides: list[int]) -> Tensor:
+def _subsampled(at: Attempt, x: Tensor, strides: list[int]) -> Tensor:
     """A convolution with ones is several times as fast as a strided slice."""
-    channels = (workspace.shapes.partial(x) or ())[-1]
-    ones = build.constant([[[[1]] * (channels or 0)]], workspace.graph.dtype(x))
-    return build.op("DepthwiseConv2dNative", [x, ones], "pixels", strides=strides, padding="VALID")
+    channels = (at.shapes.partial(x) or ())[-1]
+    inputs = [x, at.build.constant([[[[1]] * (channels or 0)]], at.graph.dtype(x))]
+    return at.build.op("DepthwiseConv2dNative", inputs, "pixels", strides=strides, padding="VALID")
 
 
-PASS = Pass("early stride", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite), Stage.FUSE + 40)
+PASS = Pass("early stride", Numerics.ROUNDING, _stride_earlier, Stage.FUSE + 40)

@@ -8,6 +8,7 @@ The new table has as many rows as the old one, so an id that is out of range fai
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -20,6 +21,13 @@ from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.rowwise import why_not_row_wise
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    region_rule,
+    require,
+)
 from finalizer.rewrite.tags import MOVED_GATHER, RequiredBy
 from finalizer.rewrite.workspace import Workspace
 
@@ -36,7 +44,8 @@ class _Region:
     rows: dict[Tensor, Shape] = field(default_factory=dict)  # The shape of one row of each tensor.
 
 
-def _run(editor: Editor) -> None:
+def _regions(editor: Editor) -> Iterator[tuple[Node, tuple[_Region, set[Node]]]]:
+    """Each comes with the nodes of all regions."""
     workspace = editor.workspace
     regions: dict[tuple[Tensor, int], _Region] = {}
     region_of: dict[Tensor, _Region] = {}
@@ -51,10 +60,8 @@ def _run(editor: Editor) -> None:
             continue
         region.rows[node.tensor] = _row_shape(workspace, node, region.leading) or ()
         region_of[node.tensor] = region
-    absorbed = {node.name for region in regions.values() for node in region.lookups + region.work}
-    for region in regions.values():
-        if region.work and editor.accepts(region.lookups[0], _cut(editor, region, absorbed)):
-            _tabulate(editor, region)
+    absorbed = {editor.graph[tensor] for tensor in region_of}
+    return ((each.lookups[0], (each, absorbed)) for each in regions.values() if each.work)
 
 
 def _as_lookup(workspace: Workspace, node: Node) -> _Region | None:
@@ -80,10 +87,8 @@ def _region_that_takes(
         return None
     reason = why_not_row_wise(workspace.shapes, node, region.rows, region.leading)
     if reason is None:
-        shape, dtype = (
-            _row_shape(workspace, node, region.leading),
-            workspace.graph.dtype(node.tensor),
-        )
+        shape = _row_shape(workspace, node, region.leading)
+        dtype = workspace.graph.dtype(node.tensor)
         if shape is None or 0 in shape or dtype == tf.string:
             return None
         size = region.count * math.prod(shape) * dtype.size
@@ -96,12 +101,9 @@ def _region_that_takes(
     return None
 
 
-def _cut(editor: Editor, region: _Region, absorbed: set[str]) -> str | None:
-    """Ends the region's work where further bytes buy too little. Says why, if none is left."""
-    workspace, graph = editor.workspace, editor.graph
-    for tensor in (each for node in region.lookups + region.work for each in node.inputs):
-        if workspace.is_fixed(tensor) and (reason := workspace.why_kept_as_is(tensor)):
-            return reason
+def _cut(at: Attempt, region: _Region, absorbed: set[Node]) -> None:
+    """Ends the region's work where further bytes buy too little."""
+    workspace, graph = at.workspace, at.graph
 
     def table_bytes(node: Node) -> int:
         return region.count * math.prod(region.rows[node.tensor]) * graph.dtype(node.tensor).size
@@ -111,7 +113,7 @@ def _cut(editor: Editor, region: _Region, absorbed: set[str]) -> str | None:
     shared = {
         lookup.tensor
         for lookup in region.lookups
-        if any(user.name not in absorbed for user in workspace.live_users(lookup.inputs[0]))
+        if any(user not in absorbed for user in workspace.live_users(lookup.inputs[0]))
     }
     saved, growth, best, best_length = [cost.Work() for _ in workspace.requests], 0, 0.0, 0
     for length, node in enumerate(region.work, 1):
@@ -123,16 +125,19 @@ def _cut(editor: Editor, region: _Region, absorbed: set[str]) -> str | None:
         share = min(map(cost.share_of_request, saved, workspace.request_work))
         if (surplus := share - cost.share_needed(growth, workspace.weight_bytes)) >= best:
             best, best_length = surplus, length
-    reason = f"it saves too little work for {size_text(growth)} more"
-    if 0 < best_length < len(region.work):
-        editor.decline(region.work[best_length], reason)
+    reason = f"it saves too little work to be worth {size_text(growth)} more of weights"
+    if require(best_length, reason) < len(region.work):
+        at.editor.decline(region.work[best_length], reason)
     del region.work[best_length:]
-    return None if region.work else reason
 
 
-def _tabulate(editor: Editor, region: _Region) -> None:
-    graph, first, inside = editor.graph, region.lookups[0], set(region.work)
-    copies: dict[Tensor, Tensor] = {}
+@region_rule(_regions)
+def _tabulate(at: Attempt, found: tuple[_Region, set[Node]]) -> Replacement:
+    region, editor, graph, first = found[0], at.editor, at.graph, at.node
+    read = (each for node in region.lookups + region.work for each in node.inputs)
+    decline_if(*map(at.workspace.why_kept_as_is, filter(at.workspace.is_fixed, read)))
+    _cut(at, *found)
+    copies, inside = dict[Tensor, Tensor](), set(region.work)
     waits = {lookup.tensor: set(lookup.controls) for lookup in region.lookups}
     for lookup in region.lookups:
         # All the rows as one request, of the rank that the copied ops expect.
@@ -153,7 +158,7 @@ def _tabulate(editor: Editor, region: _Region) -> None:
             graph[result].tags |= {MOVED_GATHER}
             results[node.tensor] = result
     detail = f"{len(region.work)} ops after the look-up run once for all {region.count} ids"
-    editor.replace(first, results, detail)
+    return Replacement(results, detail)
 
 
-PASS = Pass("per-id table", Numerics.ROUNDING, _run, Stage.ALGEBRA + 60)
+PASS = Pass("per-id table", Numerics.ROUNDING, _tabulate, Stage.ALGEBRA + 60)

@@ -11,10 +11,18 @@ import numpy as np
 
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
-from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.patterns import Match, fixed, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    require,
+    rule,
+)
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
@@ -23,34 +31,24 @@ _STEPS = _SCALES | ops.ADDS | {"Sub", "BiasAdd"}
 _SCALE_RANGE = 1e-12, 1e12  # Far from where the kernel would underflow, or the shift overflow.
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    x, kernel = node.inputs
-    if not workspace.is_fixed(kernel) or not (shape := workspace.shapes.full(kernel)):
-        return
-    if node.attr("data_format") == "NCHW" or (workspace.shapes.dims(x) or [0])[-1] != shape[-2]:
-        return
-    pad = graph[x] if _is_private(workspace, x) and _pads_pixels(workspace, graph[x]) else None
+@rule(op("Conv2D", "x", fixed("kernel"), where=lambda node: node.attr("data_format") != "NCHW"))
+def _fold(at: Attempt, found: Match) -> Replacement:
+    workspace, build, x, kernel = at.workspace, at.build, found["x"], found["kernel"]
+    shape = require(at.shapes.full(kernel))
+    require(require(at.shapes.dims(x))[-1] == shape[-2])
+    pad = at.graph[x] if _is_private(workspace, x) and _pads_pixels(at.graph, x) else None
     x, steps = _steps_before(workspace, pad.inputs[0] if pad else x, shape[-2])
-    if not any(step.op in _SCALES for step, _ in steps):
-        return
-    sharers = (user for user in workspace.live_users(kernel) if user.origin != node.origin)
-    reason = next(
-        (f"{u.label} shares the kernel, which would be stored twice" for u in sharers), ""
-    )
-    if not editor.accepts(node, reason or why_not_regrouped(graph.dtype(kernel))):
-        return
-    build = editor.build(node)
+    require(any(step.op in _SCALES for step, _ in steps))
+    at.require_own_kernel(kernel, lambda user: user.origin == at.node.origin)
+    decline_if(why_not_regrouped(at.graph.dtype(kernel)), at.editor.objection(at.node))
     scale, shift = _scale_and_shift(build, steps)
+    at.require_of_weight(scale, _why_out_of_range)
+    at.require_no_exact_cancellation(kernel, [len(shape) - 1])
     if shift:  # Adding one number is much faster than adding a few channels.
-        is_one_number = workspace.shapes.full(shift) == (1,)
-        x = build.op("AddV2" if is_one_number else "BiasAdd", [x, shift], "shifted")
+        x = build.op("AddV2" if at.shapes.full(shift) == (1,) else "BiasAdd", [x, shift], "shifted")
     x = build.copy(pad, [x, pad.inputs[1]]) if pad else x
-    scaled = build.op("Mul", [kernel, build.reshape(scale, [-1, 1])], "kernel")
-    detail = "the scale before it is folded into the kernel"
-    if editor.replace_if_faster(node, build.copy(node, [x, scaled]), detail):
-        editor.require(node, scale, _why_out_of_range)
-        editor.require_no_exact_cancellation(node, kernel, [len(shape) - 1])
+    result = build.copy(at.node, [x, build.mul(kernel, build.reshape(scale, [-1, 1]), "kernel")])
+    return Replacement(result, "the scale before it is folded into the kernel", if_faster=True)
 
 
 def _is_private(workspace: Workspace, tensor: Tensor) -> bool:
@@ -58,8 +56,8 @@ def _is_private(workspace: Workspace, tensor: Tensor) -> bool:
     return len(graph.users(tensor)) == 1 and workspace.is_replaceable(graph[tensor])
 
 
-def _pads_pixels(workspace: Workspace, node: Node) -> bool:
-    amounts = workspace.graph.constant_value(node.inputs[1]) if node.op == "Pad" else None
+def _pads_pixels(graph: Graph, x: Tensor) -> bool:
+    amounts = graph.constant_value(graph[x].inputs[1]) if graph[x].op == "Pad" else None
     return amounts is not None and not amounts[-1].any()
 
 
@@ -92,21 +90,15 @@ def _scale_and_shift(
         if step.op in _SCALES:
             scale = build.op(step.op, [scale, vector], "scale")
         else:
-            term = build.op("RealDiv", [vector, scale], "shift")
-            shift = build.add_if_any(shift, build.op("Neg", [term]) if step.op == "Sub" else term)
+            term = build.div(vector, scale, "shift")
+            shift = build.add_if_any(shift, term, negated=step.op == "Sub")
     return scale, shift
 
 
 def _why_out_of_range(scale: Array) -> str | None:
     low, high = _SCALE_RANGE
     is_inside = np.all((np.abs(scale) >= low) & (np.abs(scale) <= high))
-    return None if is_inside else "a scale before the kernel is zero, or extreme"
+    return None if is_inside else "a scale before it is zero, or too small or large to fold"
 
 
-PASS = Pass(
-    "input scale",
-    Numerics.ROUNDING,
-    at_each({"Conv2D"}, _rewrite),
-    Stage.LOWER + 60,
-    needs_finite=True,
-)
+PASS = Pass("input scale", Numerics.ROUNDING, _fold, Stage.LOWER + 60, needs_finite=True)

@@ -16,38 +16,40 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from finalizer.graph.builder import Builder
-from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.graph.patterns import either, match, op
+from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.patterns import either, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.polynomials import Polynomial
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    form_rule,
+    require,
+)
 from finalizer.rewrite.tags import FUSED_GELU
+from finalizer.rewrite.workspace import Workspace
 
-_FUSED_DTYPE = tf.float32
 _ROOT_HALF, _TANH_SCALE, _TANH_CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 
 def _gelu(build: Builder, x: Tensor) -> Tensor:
-    scaled = build.op("Mul", [x, build.number(_ROOT_HALF)], "scaled")
-    return _half_of_x_times_one_plus(build, x, build.op("Erf", [scaled], "erf"))
+    return _gated(build, x, build.op("Erf", [build.mul(x, _ROOT_HALF, "scaled")], "erf"))
 
 
 def _tanh_gelu(build: Builder, x: Tensor) -> Tensor:
-    cube = build.op("Pow", [x, build.number(3)], "cube")
-    cubic = build.op("Mul", [build.number(_TANH_CUBIC), cube], "cubic")
-    scaled = build.op("Mul", [build.number(_TANH_SCALE), build.op("AddV2", [x, cubic])], "scaled")
-    return _half_of_x_times_one_plus(build, x, build.op("Tanh", [scaled], "tanh"))
+    cubic = build.mul(_TANH_CUBIC, build.op("Pow", [x, build.number(3)], "cube"), "cubic")
+    scaled = build.mul(_TANH_SCALE, build.add(x, cubic), "scaled")
+    return _gated(build, x, build.op("Tanh", [scaled], "tanh"))
 
 
-def _half_of_x_times_one_plus(build: Builder, x: Tensor, curve: Tensor) -> Tensor:
-    half = build.op("Mul", [build.number(0.5), x], "half")
-    return build.op("Mul", [half, build.op("AddV2", [build.number(1), curve], "gate")], "gelu")
+def _gated(build: Builder, x: Tensor, curve: Tensor) -> Tensor:
+    return build.mul(build.mul(0.5, x, "half"), build.add(1, curve, "gate"), "gelu")
 
 
 def _hard_swish(build: Builder, x: Tensor) -> Tensor:
-    clipped = build.op("Relu6", [build.op("AddV2", [x, build.number(3)], "shifted")], "clipped")
-    gate = build.op("Mul", [clipped, build.number(1 / 6)], "gate")
-    return build.op("Mul", [x, gate], "hard_swish")
+    clipped = build.op("Relu6", [build.add(x, 3, "shifted")], "clipped")
+    return build.mul(x, build.mul(clipped, 1 / 6, "gate"), "hard_swish")
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,13 @@ _BY_CURVE = {
 }
 
 
-def _recognise(graph: Graph, node: Node) -> tuple[_Activation, Tensor, list[Node]] | None:
-    """The activation that ends at `node`, its input and its nodes."""
+_Found = tuple[_Activation, Tensor, list[Node]]
+
+
+def _recognise(workspace: Workspace, node: Node) -> _Found | None:
+    """The float32 activation that ends at `node`, its input and its nodes."""
+    if (graph := workspace.graph).dtype(node.tensor) != tf.float32:
+        return None
     outer = Polynomial.of(graph, node.tensor)
     if len(outer.variables) != 2:
         return None
@@ -91,25 +98,19 @@ def _recognise(graph: Graph, node: Node) -> tuple[_Activation, Tensor, list[Node
     return None
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    graph = editor.graph
-    if graph.dtype(node.tensor) != _FUSED_DTYPE or not (recognised := _recognise(graph, node)):
-        return
-    kind, x, nodes = recognised
+@form_rule({"Mul", "RealDiv"}, _recognise)
+def _respell(at: Attempt, activation: _Found) -> Replacement:
+    kind, x, nodes = activation
     biased = op("BiasAdd", op(kind.fuses_with, ..., sole_use=True), ..., name="layer")
-    found = match(graph, either(biased, op("Reshape", biased, "sizes")), x)
-    if not found or not all(map(editor.workspace.is_replaceable, [*nodes, *found.nodes])):
-        return
-    inside = [*nodes, *found.nodes]
-    users = (user for each in inside[1:] for user in graph.users(each.name))
-    other = next((user for user in users if user not in inside), None)
-    if editor.accepts(node, f"{other.label} reads a value inside it" if other else None):
-        layer = found.node("layer")
-        result = kind.spell(editor.build(replace(layer, origin=("", layer.name))), layer.tensor)
-        graph[result].role = FUSED_GELU if kind.name == "GELU" else ""
-        if "sizes" in found:
-            result = editor.build(node).copy(graph[x], [result, found["sizes"]])
-        editor.replace(node, result, f"{kind.name} is written so that it fuses with its layer")
+    found = at.match(either(biased, op("Reshape", biased, "sizes")), x)
+    found = replace(found, nodes=(*nodes, *found.nodes))
+    require(all(map(at.workspace.is_replaceable, found.nodes)))
+    at.require_private(found)
+    result = kind.spell(Builder.sorting_after(at.graph, found["layer"]), found["layer"])
+    at.graph[result].role = FUSED_GELU if kind.name == "GELU" else ""
+    if "sizes" in found:
+        result = at.build.copy(at.graph[x], [result, found["sizes"]])
+    return Replacement(result, f"{kind.name} is written so that it fuses with its layer")
 
 
-PASS = Pass("activation", Numerics.ROUNDING, at_each({"Mul", "RealDiv"}, _rewrite), Stage.FUSE + 20)
+PASS = Pass("activation", Numerics.ROUNDING, _respell, Stage.FUSE + 20)

@@ -12,23 +12,27 @@ from collections.abc import Collection, Iterator
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.graph.patterns import either, match, op
+from finalizer.graph.patterns import Match, either, match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.forms.layers import FUSED_LAYER
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 from finalizer.rewrite.tags import HAD_A_GRADIENT
 from finalizer.rewrite.workspace import Workspace
 
 _SCALES = frozenset({"Mul", "RealDiv"})
-_LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, ..., sole_use=True)
-_LAYER = op(ops.ADDS | {"BiasAdd"}, _LINEAR, "bias", sole_use=True)
 _SCORES = either(
     op(_SCALES, op("BatchMatMulV2", ..., sole_use=True), "scale", sole_use=True),
     op("BatchMatMulV2", op(_SCALES, ...), ..., sole_use=True),
 )
-_SWISH = op("Mul", "x", op("Sigmoid", "x", name="gate", sole_use=True))
 _IMAGE_RANK = 4
 _DROPPED_IN_THE_SOURCE = "dropped in the source"
 
@@ -36,15 +40,16 @@ _DROPPED_IN_THE_SOURCE = "dropped in the source"
 def _may_fuse(workspace: Workspace, term: Tensor) -> bool:
     if match(workspace.graph, _SCORES, term):
         return workspace.shapes.rank(term) in (4, None)
-    return bool(match(workspace.graph, _LAYER, term))
+    return bool(match(workspace.graph, FUSED_LAYER, term))
 
 
-def _before_a_sum(editor: Editor, node: Node) -> None:
-    workspace = editor.workspace
-    if workspace.relied_on and (terms := [t for t in node.inputs if _may_fuse(workspace, t)]):
-        first, *others = map(workspace.shapes.dims, node.inputs)
-        if first is None or any(dims != first for dims in others):
-            _put_behind_barriers(editor, node, terms)
+@rule(op(ops.ADDS | {"AddN"}, ...), always=True)
+def _before_a_sum(at: Attempt, _: Match) -> Replacement:
+    require(at.workspace.relied_on)  # Else, no rule has changed what a request runs.
+    terms = require([each for each in at.node.inputs if _may_fuse(at.workspace, each)])
+    first, *others = map(at.shapes.dims, at.node.inputs)
+    require(first is None or any(dims != first for dims in others))
+    return _behind_barriers(at, terms)
 
 
 def _mark(editor: Editor) -> None:
@@ -58,16 +63,16 @@ def _mark(editor: Editor) -> None:
                 node.role = _DROPPED_IN_THE_SOURCE
 
 
-def _before_a_reshape(editor: Editor, node: Node) -> None:
-    workspace, (x, shape) = editor.workspace, node.inputs
-    if not workspace.relied_on or workspace.is_fixed(x) or node.role == _DROPPED_IN_THE_SOURCE:
-        return
-    sizes = workspace.shapes.sizes_in(shape) or (None, None)
+@rule(op("Reshape", "x", "sizes"), always=True)
+def _before_a_reshape(at: Attempt, found: Match) -> Replacement:
+    require(at.workspace.relied_on and at.node.role != _DROPPED_IN_THE_SOURCE)
+    require(not at.workspace.is_fixed(found["x"]))
+    sizes = at.shapes.sizes_in(found["sizes"]) or (None, None)
     open_sizes = [size for size in sizes if not isinstance(size, int) or size <= 0]
     is_ambiguous = len(open_sizes) > 1 and (-1 in sizes or None in sizes)
-    follows_another = any(_before_earlier_reshapes(editor.graph, x))
-    if (is_ambiguous and follows_another) or _seems_idle(workspace.shapes, node):
-        _put_behind_barriers(editor, node, [x])
+    follows_another = any(_before_earlier_reshapes(at.graph, found["x"]))
+    require((is_ambiguous and follows_another) or _seems_idle(at.shapes, at.node))
+    return _behind_barriers(at, [found["x"]])
 
 
 def _before_earlier_reshapes(graph: Graph, x: Tensor) -> Iterator[Tensor]:
@@ -90,26 +95,21 @@ def _seems_idle(shapes: Shapes, node: Node) -> bool:
     return False
 
 
-def _inside_a_swish(editor: Editor, node: Node) -> None:
+@rule(op("Mul", "x", op("Sigmoid", "x", name="gate", sole_use=True)), always=True)
+def _inside_a_swish(at: Attempt, found: Match) -> Replacement:
     """oneDNN's swish op takes 0.1 ms to start, which only an image repays."""
-    found = match(editor.graph, _SWISH, node.tensor)
-    if not found or not editor.workspace.relied_on:
-        return
-    shape = editor.workspace.declared_shapes.partial(node.tensor) or ()
-    if shape[1:-1] == (1, 1) or (len(shape) < _IMAGE_RANK and HAD_A_GRADIENT in node.tags):
-        _put_behind_barriers(editor, node, [found["gate"]])
+    require(at.workspace.relied_on)
+    shape = at.workspace.declared_shapes.partial(at.node.tensor) or ()
+    require(shape[1:-1] == (1, 1) or (len(shape) < _IMAGE_RANK and HAD_A_GRADIENT in at.node.tags))
+    return _behind_barriers(at, [found["gate"]])
 
 
-def _put_behind_barriers(editor: Editor, node: Node, tensors: Collection[Tensor]) -> None:
-    inputs = [guards.opaque(editor.graph, t) if t in tensors else t for t in node.inputs]
-    editor.replace(node, editor.build(node).copy(node, inputs), None)
+def _behind_barriers(at: Attempt, tensors: Collection[Tensor]) -> Replacement:
+    inputs = [guards.opaque(at.graph, t) if t in tensors else t for t in at.node.inputs]
+    return Replacement(at.build.copy(at.node, inputs))
 
 
 MARK = Pass("barrier", Numerics.EXACT, _mark, Stage.CANONICAL + 10)
-SUMS = Pass(
-    "barrier", Numerics.EXACT, at_each(ops.ADDS | {"AddN"}, _before_a_sum), Stage.PROTECT + 10
-)
-RESHAPES = Pass(
-    "barrier", Numerics.EXACT, at_each({"Reshape"}, _before_a_reshape), Stage.PROTECT + 20
-)
-SWISH = Pass("barrier", Numerics.EXACT, at_each({"Mul"}, _inside_a_swish), Stage.PROTECT + 30)
+SUMS = Pass("barrier", Numerics.EXACT, _before_a_sum, Stage.PROTECT + 10)
+RESHAPES = Pass("barrier", Numerics.EXACT, _before_a_reshape, Stage.PROTECT + 20)
+SWISH = Pass("barrier", Numerics.EXACT, _inside_a_swish, Stage.PROTECT + 30)

@@ -6,38 +6,46 @@ and a fused bias lets it pass. So the channels are tested after the last op that
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.static_shapes import Partial
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.tags import HAD_CHANNELS_BROADCAST, HAD_CHANNELS_TESTED
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    region_rule,
+)
 from finalizer.rewrite.workspace import Workspace
 
 _MAY_BE_FUSED = ops.ELEMENTWISE - {"Identity"} | {"BiasAdd", "AddN"}
+# The tags of a convolution into which an op was folded that had a value for each channel.
+_TESTED, _BROADCAST = "had channels tested", "had channels broadcast"
+_TAGS = {_TESTED, _BROADCAST}
 
 
-def _run(editor: Editor) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    ends: dict[Tensor, tuple[Node, Partial]] = {}
-    for node in workspace.live_nodes(ops.CONVOLUTIONS):
-        if node.tags & {HAD_CHANNELS_TESTED, HAD_CHANNELS_BROADCAST}:
-            axis = 1 if node.attr("data_format").startswith("NC") else -1
-            if shape := _channels(workspace, node.tensor, axis):
-                ends |= dict.fromkeys(_ends(workspace, node.tensor, axis), (node, shape))
-    for end, (convolution, shape) in ends.items():
-        users, build, x = graph.users(end.node), editor.build(graph[end]), end
-        if HAD_CHANNELS_BROADCAST in convolution.tags:
-            x, least = guards.opaque(graph, x), build.integers([n or 1 for n in shape or ()])
-            sizes = build.op("BroadcastArgs", [build.op("Shape", [x]), least], "sizes")
-            x = build.op("BroadcastTo", [x, sizes], "channels")
-        x = build.op("EnsureShape", [x], "channels", shape=shape)
-        for user in users:
-            graph.connect(user, [x if each == end else each for each in user.inputs])
-        editor.record(convolution, None)
+def tags_after_folding(workspace: Workspace, node: Node, size: int, steps: list[Node]) -> set[str]:
+    """What the steps would make of a convolution that gave its input's channels, not `size`."""
+    shapes = workspace.shapes
+    given = (shapes.partial(node.inputs[0]) or (None, None))[_channel_axis(node)]
+    # Grappler fuses a batch norm and a tanh too, into an op that refuses every request.
+    has_tanh = any(user.op == "Tanh" for user in workspace.graph.users(steps[0].name))
+    fused = {"BiasAdd", *(ops.BATCH_NORMS if node.op == "Conv2D" and not has_tanh else ())}
+    unfused = steps[steps[0].op in fused :]
+    operands = filter(workspace.is_fixed, (each for step in unfused for each in step.inputs))
+    if given == size or all(math.prod(shapes.full(t) or ()) == 1 for t in operands):
+        return set()
+    broadcasts = given in (1, None) and all(step.op in ops.ELEMENTWISE for step in unfused)
+    return {_BROADCAST if broadcasts else _TESTED}
+
+
+def _channel_axis(convolution: Node) -> int:
+    return 1 if convolution.attr("data_format").startswith("NC") else -1
 
 
 def _channels(workspace: Workspace, tensor: Tensor, axis: int) -> Partial:
@@ -46,20 +54,39 @@ def _channels(workspace: Workspace, tensor: Tensor, axis: int) -> Partial:
     return shape and tuple(n if i == axis % len(shape) else None for i, n in enumerate(shape))
 
 
-def _ends(workspace: Workspace, start: Tensor, axis: int) -> Iterator[Tensor]:
-    pending, seen, shape = [start], {start}, _channels(workspace, start, axis)
-    while pending:
-        users = workspace.live_users(tensor := pending.pop())
-        if all(
+def _ends_after(workspace: Workspace, convolution: Node) -> Iterable[Tensor]:
+    """The results of the last ops that may be fused with it."""
+    shape = _channels(workspace, convolution.tensor, axis := _channel_axis(convolution))
+
+    def is_end(tensor: Tensor) -> bool:
+        return not all(
             user.op in _MAY_BE_FUSED
             and user.name not in workspace.graph.anchors
             and _channels(workspace, user.tensor, axis) == shape
-            for user in users
-        ):
-            pending += (each.tensor for each in users if each.tensor not in seen)
-            seen.update(each.tensor for each in users)
-        else:
-            yield tensor
+            for user in workspace.live_users(tensor)
+        )
+
+    after = walk(
+        [convolution.tensor], lambda t: [u.tensor for u in workspace.live_users(t)], is_end
+    )
+    return filter(is_end, after) if shape else ()
 
 
-PASS = Pass("barrier", Numerics.EXACT, _run, Stage.PROTECT + 50)
+def _find(editor: Editor) -> list[tuple[Node, Tensor]]:
+    nodes = [n for n in editor.workspace.live_nodes(ops.CONVOLUTIONS) if n.tags & _TAGS]
+    ends = {end: node for node in nodes for end in _ends_after(editor.workspace, node)}
+    return [(node, end) for end, node in ends.items()]
+
+
+@region_rule(_find, always=True)
+def _test_channels(at: Attempt, end: Tensor) -> Replacement:
+    shape = _channels(at.workspace, at.node.tensor, _channel_axis(at.node))
+    users, build, x = at.graph.users(end), at.editor.build(at.graph[end]), end
+    if _BROADCAST in at.node.tags:
+        x, least = guards.opaque(at.graph, x), [n or 1 for n in shape or ()]
+        sizes = build.op("BroadcastArgs", [build.op("Shape", [x]), least], "sizes")
+        x = build.op("BroadcastTo", [x, sizes], "channels")
+    return Replacement({end: build.op("EnsureShape", [x], "channels", shape=shape)}, readers=users)
+
+
+PASS = Pass("barrier", Numerics.EXACT, _test_channels, Stage.PROTECT + 50)

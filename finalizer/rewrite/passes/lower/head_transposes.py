@@ -10,27 +10,29 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from finalizer.graph.ir import Node
+from finalizer.graph.patterns import Match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    require,
+    rule,
+)
 
 _SHORTEST_ROW = 16
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    # The width decides only the speed.
-    shapes, (x, axes) = editor.workspace.declared_shapes, node.inputs
-    order, width = integers_in(shapes, axes), (shapes.partial(x) or (None,))[-1]
-    moves_rows = order and order != sorted(order) and order[-1] == len(order) - 1
-    if not moves_rows or (width or 0) < _SHORTEST_ROW or node.attr("T") != tf.float32:
-        return
-    if editor.accepts(node):
-        build = editor.build(node)
-        moved = build.copy(
-            node, [build.op("Bitcast", [x], "bits", type=tf.uint32), axes], T=tf.uint32
-        )
-        editor.replace(node, build.op("Bitcast", [moved], "floats", type=tf.float32), None)
+@rule(op("Transpose", "x", "axes", where=lambda node: node.attr("T") == tf.float32))
+def _as_integers(at: Attempt, found: Match) -> Replacement:
+    shapes = at.workspace.declared_shapes  # The width decides only the speed.
+    order = require(integers_in(shapes, found["axes"]))
+    require(order != sorted(order) and order[-1] == len(order) - 1)
+    require(((shapes.partial(found["x"]) or (None,))[-1] or 0) >= _SHORTEST_ROW)
+    bits = at.build.op("Bitcast", [found["x"]], "bits", type=tf.uint32)
+    moved = at.build.copy(at.node, [bits, found["axes"]], T=tf.uint32)
+    return Replacement(at.build.op("Bitcast", [moved], "floats", type=tf.float32))
 
 
-PASS = Pass("head transpose", Numerics.EXACT, at_each({"Transpose"}, _rewrite), Stage.FUSE + 80)
+PASS = Pass("head transpose", Numerics.EXACT, _as_integers, Stage.FUSE + 80)

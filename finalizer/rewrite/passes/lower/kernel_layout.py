@@ -8,11 +8,18 @@ A kernel that must stay transposed goes to the batched op, which oneDNN runs fas
 
 from __future__ import annotations
 
+from finalizer.graph.ir import Node
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    form_rule,
+    require,
+)
 
 _WORTH_BATCHING_BYTES = 1 << 20
 
@@ -21,10 +28,12 @@ _WORTH_BATCHING_BYTES = 1 << 20
 def _store_untransposed(at: Attempt, matmul: Matmul) -> Replacement:
     workspace, kernel = at.workspace, matmul.kernel
     require(matmul.is_transposed and at.shapes.bytes(kernel) > SMALL_BYTES)
-    for user in workspace.live_users(kernel):
+
+    def is_alike(user: Node) -> bool:
         other = Matmul.match(workspace, user)
-        is_alike = other and other.is_transposed and other.kernel == kernel
-        require(is_alike, f"{user.label} shares the kernel, which would be stored twice")
+        return other is not None and other.is_transposed and other.kernel == kernel
+
+    at.require_own_kernel(kernel, is_alike)
     decline_if(workspace.why_kept_as_is(kernel), why_not_regrouped(at.graph.dtype(kernel)))
     result = matmul.with_operands(at.build, matmul.x, at.build.transpose(kernel))
     detail = f"the kernel is stored as {matmul.rows}x{matmul.columns}, not transposed"

@@ -1,4 +1,4 @@
-"""Stores a look-up table in float16 or int8, and widens only the rows that a request gathers.
+"""Quantises a look-up table to float16 or int8, and dequantises only the rows that are gathered.
 
     gather(E, ids)  ~  float32(gather(float16(E), ids))
     gather(E, ids)  ~  float32(gather(int8(round(E / s)), ids)) * float32(gather(s, ids))
@@ -10,7 +10,7 @@ and the rounding costs nothing, since the row is divided by the rounded value.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -21,7 +21,13 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.sensitivity import why_not_finite
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.workspace import Workspace
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    region_rule,
+    require,
+)
 from finalizer.runtime.session import Array
 
 _SMALLEST_BYTES = 64 << 10  # Below this, the added ops cost more than the memory is worth.
@@ -32,93 +38,74 @@ _SEGMENT_SUMS = frozenset(
     for kind in ("Sum", "Mean", "SqrtN")
     for suffix in ("", "WithNumSegments")
 )
-Reader = Callable[[Builder, Tensor], Tensor]  # Gives the float32 rows at some ids.
 
 
-def _run(editor: Editor) -> None:
-    workspace, graph = editor.workspace, editor.graph
-    if not (workspace.options.tables and workspace.decisions.judged):
-        return
-    lookups: dict[Tensor, list[Node]] = {}
-    for node in workspace.live_nodes():
-        if _reads_rows(workspace, node) and workspace.is_fixed(node.inputs[0]):
+def _tables(editor: Editor) -> Iterator[tuple[Node, list[Node]]]:
+    """The look-ups of each fixed table."""
+    workspace, graph, lookups = editor.workspace, editor.graph, dict[Tensor, list[Node]]()
+    for node in workspace.live_nodes() if workspace.options.tables else ():
+        reads_rows = ops.gathers_rows(graph, node) or node.op in _SEGMENT_SUMS
+        if reads_rows and workspace.decisions.judged and workspace.is_fixed(node.inputs[0]):
             lookups.setdefault(node.inputs[0], []).append(node)
     # The largest first, since the first have the best chance of fitting the thresholds.
-    for table in sorted(lookups, key=workspace.shapes.bytes, reverse=True):
-        nodes, shape, size = (
-            lookups[table],
-            workspace.shapes.full(table),
-            workspace.shapes.bytes(table),
-        )
-        if not shape or graph.dtype(table) != tf.float32 or size < _SMALLEST_BYTES:
-            continue
+    for table in sorted(lookups, key=lambda each: -workspace.shapes.bytes(each)):
         # The report names a variable, and not the op that reads it.
-        site = graph[graph[table].inputs[0] if graph[table].op == "ReadVariableOp" else table]
-        if not editor.accepts(site, _objection(workspace, table, nodes, math.prod(shape[1:]))):
-            continue
-        store = _as_int8 if workspace.options.tables == "int8" else _as_float16
-        read = store(editor, site, table, shape)
-        results = {node.tensor: _replacement(editor, node, read) for node in nodes}
-        editor.replace(site, results, f"{size_text(size)} stored as {workspace.options.tables}")
-        workspace.reduced_precision[f"{workspace.options.tables} tables"] = None
+        is_read = graph[table].op == "ReadVariableOp"
+        yield graph[graph[table].inputs[0] if is_read else table], lookups[table]
 
 
-def _reads_rows(workspace: Workspace, node: Node) -> bool:
-    return ops.gathers_rows(workspace.graph, node) or node.op in _SEGMENT_SUMS
-
-
-def _objection(workspace: Workspace, table: Tensor, lookups: list[Node], width: int) -> str | None:
-    graph = workspace.graph
-    reads = [table]
-    if graph[table].op == "ReadVariableOp":
-        reads = [user.tensor for user in graph.users(graph[table].inputs[0])]
+@region_rule(_tables)
+def _quantise(at: Attempt, lookups: list[Node]) -> Replacement:
+    workspace, table, kind = at.workspace, lookups[0].inputs[0], at.workspace.options.tables
+    shape, size = require(at.shapes.full(table)), at.shapes.bytes(table)
+    require(at.graph.dtype(table) == tf.float32 and size >= _SMALLEST_BYTES)
+    is_variable = at.graph[table] is not at.node
+    reads = [each.tensor for each in at.graph.users(at.node.name)] if is_variable else [table]
     for user in (user for read in reads for user in workspace.live_users(read)):
-        if user not in lookups:
-            return f"{user.label} reads the whole table, which would be stored twice"
-    if workspace.options.tables == "int8" and width < _SHORTEST_ROW:
-        return "its rows are too short to pay for a scale each"
-    return workspace.why_kept_as_is(table) or workspace.why_not_lossy(lookups)
+        require(user in lookups, f"{user.label} reads the whole table, which would be stored twice")
+    is_wide = kind != "int8" or math.prod(shape[1:]) >= _SHORTEST_ROW
+    require(is_wide, "its rows are too short: int8 with a scale for each row saves no space")
+    decline_if(workspace.why_kept_as_is(table) or workspace.why_not_lossy(lookups))
+    factors = _as_int8(at, table, len(shape)) if kind == "int8" else _as_float16(at, table)
+    return Replacement(
+        {node.tensor: _dequantised(at.editor.build(node), node, factors) for node in lookups},
+        f"{size_text(size)} stored as {kind}",
+        then=lambda _: workspace.reduced_precision.setdefault(f"{kind} tables"),
+    )
 
 
-def _as_float16(editor: Editor, site: Node, table: Tensor, shape: tuple[int, ...]) -> Reader:
-    narrow = editor.build(site).cast(table, tf.float16, "float16")
-    editor.require(site, narrow, _why_not_stored)
-    return lambda build, ids: _widened_rows(build, narrow, ids)
+def _as_float16(at: Attempt, table: Tensor) -> list[Tensor]:
+    quantised = at.build.cast(table, tf.float16, "float16")
+    at.require_of_weight(quantised, _why_not_stored)
+    return [quantised]
 
 
-def _as_int8(editor: Editor, site: Node, table: Tensor, shape: tuple[int, ...]) -> Reader:
-    build = editor.build(site)
-    axes = build.integers(range(1, len(shape)))
-    peak = build.op("Max", [build.op("Abs", [table]), axes], keep_dims=True)
-    exact_scale = build.op("RealDiv", [peak, build.constant(_LEVELS, tf.float32)], "scale")
-    scale = build.cast(exact_scale, tf.bfloat16, "scale")
+def _as_int8(at: Attempt, table: Tensor, rank: int) -> list[Tensor]:
+    build = at.build
+    peak = build.op("Max", [build.op("Abs", [table]), [*range(1, rank)]], keep_dims=True)
+    at.require_of_weight(peak, _why_not_stored)
+    scale = build.cast(build.div(peak, _LEVELS, "scale"), tf.bfloat16, "scale")
     steps = build.op("DivNoNan", [table, build.cast(scale, tf.float32)])
     # A scale that was rounded down would carry the peak past the last level.
     bounds = [build.constant(bound, tf.float32) for bound in (-_LEVELS, _LEVELS)]
     levels = build.op("ClipByValue", [build.op("Rint", [steps]), *bounds])
-    narrow = build.cast(levels, tf.int8, "int8")
-    editor.require(site, peak, _why_not_stored)
-    return lambda build, ids: build.op(
-        "Mul", [_widened_rows(build, each, ids) for each in (narrow, scale)], "rows"
-    )
+    return [build.cast(levels, tf.int8, "int8"), scale]
 
 
 def _why_not_stored(value: Array) -> str | None:
     return why_not_finite(value) and "a value is NaN, infinite or too large for that type"
 
 
-def _widened_rows(build: Builder, table: Tensor, ids: Tensor) -> Tensor:
-    return build.cast(build.op("GatherV2", [table, ids, build.integers(0)], "rows"), tf.float32)
-
-
-def _replacement(editor: Editor, node: Node, read: Reader) -> Tensor:
-    build, ids = editor.build(node), node.inputs[1]
-    rows = read(build, ids)
+def _dequantised(build: Builder, node: Node, factors: list[Tensor]) -> Tensor:
+    """The look-up, on the quantised table and its scales, if it has any."""
+    ids = node.inputs[1]
+    rows, *scales = (build.cast(build.gather(each, ids, "rows"), tf.float32) for each in factors)
+    rows = build.mul(rows, scales[0], "rows") if scales else rows
     if node.op not in _SEGMENT_SUMS:
         return rows
     count = build.op("Size", [ids], "count", out_type=tf.int32)
-    places = build.op("Range", [build.integers(0), count, build.integers(1)], "places")
+    places = build.op("Range", [0, count, 1], "places")
     return build.copy(node, [rows, places, *node.inputs[2:]], Tidx=tf.int32)
 
 
-PASS = Pass("narrow table", Numerics.LOSSY, _run, Stage.QUANTISE + 10)
+PASS = Pass("narrow table", Numerics.LOSSY, _quantise, Stage.QUANTISE + 10)

@@ -1,4 +1,4 @@
-"""Runs a 1x1 convolution of a single pixel, as in squeeze-and-excitation, as a matrix product.
+"""Runs a 1x1 convolution of a single pixel, as in squeeze-and-excitation, as a matmul.
 
     conv(x, K)  =  x @ K[0, 0]
 
@@ -7,31 +7,33 @@ oneDNN takes several times as long to start a convolution, and at this size star
 
 from __future__ import annotations
 
-from finalizer.graph.ir import Node
+from finalizer.graph.patterns import Match, fixed, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.lower.flat_matmuls import flattened
+from finalizer.rewrite.passes.rule import (
+    Attempt,
+    Replacement,
+    decline_if,
+    require,
+    rule,
+)
 
 _LARGEST_KERNEL_BYTES = 512 << 10  # Beyond it, a convolution gains more by packing it only once.
 
 
-def _rewrite(editor: Editor, node: Node) -> None:
-    workspace, (x, kernel) = editor.workspace, node.inputs
-    if node.attr("data_format") != "NHWC" or node.attr("padding") == "EXPLICIT":
-        return
-    given, shape = workspace.shapes.dims(x), workspace.shapes.full(kernel)
-    if not given or not shape or not given[1:] == shape[:3] == (1, 1, shape[2]):
-        return
-    if not workspace.is_fixed(kernel) or max(node.attr("strides")) > 1:
-        return
-    if workspace.shapes.bytes(kernel) > _LARGEST_KERNEL_BYTES:
-        return
-    reason = workspace.why_kept_as_is(kernel) or why_not_regrouped(editor.graph.dtype(x))
-    if editor.accepts(node, reason):
-        matrix = editor.build(node).reshape(kernel, shape[2:], "kernel")
-        product = Matmul(node, x, matrix, False, shape[2], shape[3])
-        editor.replace(node, flattened(editor, product), "it runs as a matrix product")
+@rule(op("Conv2D", "x", fixed("kernel")))
+def _as_matmul(at: Attempt, found: Match) -> Replacement:
+    node, x, kernel = at.node, found["x"], found["kernel"]
+    require(node.attr("data_format") == "NHWC" and node.attr("padding") != "EXPLICIT")
+    given, shape = require(at.shapes.dims(x)), require(at.shapes.full(kernel))
+    require(given[1:] == shape[:3] == (1, 1, shape[2]) and max(node.attr("strides")) == 1)
+    require(at.shapes.bytes(kernel) <= _LARGEST_KERNEL_BYTES)
+    decline_if(at.workspace.why_kept_as_is(kernel), why_not_regrouped(at.graph.dtype(x)))
+    matrix = at.build.reshape(kernel, shape[2:], "kernel")
+    matmul = Matmul(node, x, matrix, False, shape[2], shape[3])
+    return Replacement(flattened(at, matmul), "it runs as a matmul")
 
 
-PASS = Pass("single pixel", Numerics.ROUNDING, at_each({"Conv2D"}, _rewrite), Stage.LOWER + 40)
+PASS = Pass("single pixel", Numerics.ROUNDING, _as_matmul, Stage.LOWER + 40)
