@@ -18,8 +18,8 @@ def why_not_regrouped(dtype: tf.DType) -> str | None:
     if dtype in (tf.float32, tf.float64):
         return None
     if dtype in (tf.float16, tf.bfloat16):
-        return f"its sums would be reordered, and in {dtype.name} that would round too differently"
-    return f"sums are reordered only in float32 and float64, and this is {dtype.name}"
+        return f"it reorders sums, which in {dtype.name} would round too differently"
+    return f"it reorders sums, which is done only in float32 and float64, not {dtype.name}"
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 import pytest
 import tensorflow as tf
 
+from finalizer.graph.patterns import op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes import order
-from finalizer.rewrite.passes.base import Pass, at_each
+from finalizer.rewrite.passes.base import Pass
 from finalizer.rewrite.passes.canonical import single_kernel, tensordot
 from finalizer.rewrite.passes.fold import id_tables, low_rank, matrix_chains, scale_shift
 from finalizer.rewrite.passes.lower import flat_matmuls, kernel_layout
+from finalizer.rewrite.passes.rule import Replacement, rule
 from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import weights
 
@@ -88,8 +90,8 @@ def test_a_pass_that_repeats_runs_to_a_fixed_point():
         return x
 
     for repeats, left in ((False, 5), (True, 1)):
-        rule = Pass("negations", Numerics.EXACT, halve_one_chain, repeats=repeats)
-        assert SmallGraph(build, x=[2]).after(rule).live_ops == ["Neg"] * left
+        halving = Pass("negations", Numerics.EXACT, halve_one_chain, repeats=repeats)
+        assert SmallGraph(build, x=[2]).after(halving).live_ops == ["Neg"] * left
 
 
 STEPS = {
@@ -138,13 +140,12 @@ def test_a_step_on_another_path_or_on_a_shape_declines_nothing():
 
 
 def test_a_rewrite_that_is_no_faster_leaves_no_trace():
-    def square_slowly(editor, node):
-        build = editor.build(node)
-        result = build.op("Abs", [build.op("Mul", node.inputs * 2)])
-        editor.replace_if_faster(node, result, "slower")
+    @rule(op("Square", "x"))
+    def square_slowly(at, found):
+        result = at.build.op("Abs", [at.build.mul(found["x"], found["x"])])
+        return Replacement(result, "slower", if_faster=True)
 
-    rule = Pass("slow", Numerics.EXACT, at_each({"Square"}, square_slowly))
-    small = SmallGraph(tf.square, x=[None, 4]).after(rule)
+    small = SmallGraph(tf.square, x=[None, 4]).after(Pass("slow", Numerics.EXACT, square_slowly))
     assert (small.changed, small.live_ops, small.reasons) == (
         [False],
         ["Square"],
