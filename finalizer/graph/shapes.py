@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from finalizer.base.walk import post_order
 from finalizer.graph import ops, shape_values
 from finalizer.graph.dimensions import Axis, Dim, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
@@ -79,21 +80,20 @@ class Shapes:
             self._static.refine(new, self.partial(new))
 
     def _infer(self, name: str) -> None:
-        pending = [name]
-        while pending:
-            if pending[-1] in self._inferred:
-                pending.pop()
-                continue
-            node = self.graph[pending[-1]]
-            is_opaque = node.name in self.graph.fed or node.op.endswith("Merge")
-            sources = [] if is_opaque else [tensor.node for tensor in node.inputs]
-            if missing := [source for source in sources if source not in self._inferred]:
-                pending += missing
-            else:
-                self._inferred.add(node.name)
-                self._infer_node(node, is_opaque)
+        if name not in self._inferred:
+            for each in post_order([name], self._sources, self._inferred):
+                self._inferred.add(each)
+                self._infer_node(self.graph[each])
 
-    def _infer_node(self, node: Node, is_opaque: bool) -> None:
+    def _is_opaque(self, node: Node) -> bool:
+        return node.name in self.graph.fed or node.op.endswith("Merge")
+
+    def _sources(self, name: str) -> list[str]:
+        node = self.graph[name]
+        return [] if self._is_opaque(node) else [tensor.node for tensor in node.inputs]
+
+    def _infer_node(self, node: Node) -> None:
+        is_opaque = self._is_opaque(node)
         for index, static in enumerate(self._static.of(node)):
             tensor = Tensor(node.name, index)
             is_open = (static is None or None in static) and not is_opaque

@@ -8,12 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.graph import ops
+from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.runtime.private import create_op
 from finalizer.runtime.session import error_text
 
 Partial = tuple[int | None, ...] | None  # None for an unknown rank, and for each unknown size.
+JOIN = "join"  # The role of an IdentityN whose first output may have the value of any input.
 
 
 class StaticShapes:
@@ -24,6 +25,12 @@ class StaticShapes:
         self._has_hints = not inputs
         names = [proto.name for proto in graph_def.node if proto.name in graph.nodes]
         stand_ins = _stand_in_for(graph, graph_def, inputs)
+        for proto in (each for each in graph_def.node if each.op == "IdentityN"):
+            if (node := graph[proto.name]).role == JOIN:
+                merge = {"T": graph.dtype(node.tensor), "N": len(node.inputs)}
+                proto.op = "Merge"
+                proto.attr.clear()
+                proto.MergeFrom(attributes.build("Merge", merge))
         with self._mirror.as_default():
             try:
                 tf.graph_util.import_graph_def(graph_def, name="")
@@ -66,7 +73,8 @@ class StaticShapes:
 
     def _mirrored(self, node: Node, changed: Mapping[Tensor, Any]) -> list[Any]:
         is_opaque = ops.runs_functions(node.op, self._graph.functions) and not self._has_hints
-        if is_opaque or node.op in self._graph.functions or node.op.endswith("Merge"):
+        is_opaque |= node.role == JOIN or node.op.endswith("Merge")
+        if is_opaque or node.op in self._graph.functions:
             with self._mirror.as_default():
                 return [tf.compat.v1.placeholder(d.base_dtype) for d in self._graph.dtypes(node)]
         inputs = [changed.get(t, self._outputs[t.node][t.output]) for t in node.inputs]

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.rewrite.control_flow.regions import ENTRY
 
 
 def drop_copies_and_idle_edges(graph: Graph, fixed: set[str]) -> None:
@@ -24,7 +25,7 @@ def drop_copies_and_idle_edges(graph: Graph, fixed: set[str]) -> None:
             awaited.add(node.inputs[0].node)
     # Grappler breaks `a + b` in a branch if it finds out late that both are one tensor. A copy
     # on the way in keeps them as distinct as they were.
-    branches = (node for node in order if node.op in ops.BRANCHES or node.op == "Switch")
+    branches = (n for n in order if n.op in ops.BRANCHES or n.op == "Switch" or n.role == ENTRY)
     kept = gated | ({tensor.node for node in branches for tensor in node.inputs} - fixed)
     # A function from a TF1 graph asserts on the way to a result, and only if that is read.
     copies = (graph[name] for name in awaited - fixed if graph[name].op in ops.COPIES)

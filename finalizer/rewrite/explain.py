@@ -15,7 +15,8 @@ from finalizer.rewrite.analysis.modules import AROUND_A_MODULE, modules_run_by
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, constant_bytes
 from finalizer.rewrite.cache.plan import CachePlan, still_needed, work_saved
 from finalizer.rewrite.decisions import CACHE
-from finalizer.rewrite.report import CachedTensor, Changes, Declined
+from finalizer.rewrite.passes.hoist.functions import RULE as HOIST
+from finalizer.rewrite.report import Applied, CachedTensor, Changes, Declined
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime import effects
 from finalizer.storage.checkpoints import CheckpointReader
@@ -27,7 +28,6 @@ def explain(
     workspace: Workspace,
     plan: CachePlan,
     checkpoint: CheckpointReader | None,
-    source_work: cost.Work,
 ) -> Changes:
     model, graph = workspace.model, workspace.graph
     cached, remaining = _cached_tensors(workspace, plan), still_needed(workspace, plan)
@@ -44,14 +44,16 @@ def explain(
     constants = [constant_bytes(graph[name]) for name in graph.nodes.keys() - remaining]
     outputs = (name for names in model.outputs.values() for name in names)
     run = [node for node in guards.usually_run(graph, outputs) if node.name in remaining]
-    after = workspace.requests[0].work(run).seconds
-    unpriced = sorted({node.label for node in run if not cost.is_priced(graph, node)})
-    before = 0 if unpriced else source_work.seconds
+    request = workspace.requests[0]
+    after = request.work(request.in_costliest_sides(run)).seconds
+    unpriced = {node.label for node in run if not cost.is_priced(graph, node)}
+    unpriced |= {loop.entry.label for loop, trips in request.trips.items() if trips is None}
+    before = 0 if unpriced else workspace.source_work.seconds
     return Changes(
         exact=workspace.options.exact,
         cached=cached,
         declared=list(workspace.options.declared),
-        rewrites=list(dict.fromkeys(workspace.applied)),
+        rewrites=list(dict.fromkeys([*_hoisted(workspace, plan), *workspace.applied])),
         declined=list(dict.fromkeys([*_left_live(workspace, plan), *workspace.declined])),
         dropped=dropped,
         bytes_added=sum(tensor.bytes for tensor in cached),
@@ -59,7 +61,7 @@ def explain(
         budget_bytes=workspace.budget,
         unpinned=model.unpinned,
         work_saved=round(max(0.0, 1 - after / before), 4) if before else 0.0,
-        unpriced=unpriced,
+        unpriced=sorted(unpriced),
         reduced_precision=list(workspace.reduced_precision),
     )
 
@@ -86,6 +88,14 @@ def _cached_tensors(workspace: Workspace, plan: CachePlan) -> list[CachedTensor]
         )
         for tensor, work in work_saved(workspace, plan).items()
     ]
+
+
+def _hoisted(workspace: Workspace, plan: CachePlan) -> Iterator[Applied]:
+    """The cached tensors that the source computed inside a loop or a branch."""
+    graph, kinds = workspace.graph, workspace.regions.kind_by_origin
+    for node in map(graph.__getitem__, plan.cached):
+        if node.name in workspace.source_nodes and node.origin in kinds:
+            yield Applied(HOIST, node.label, f"moved out of a {kinds[node.origin]}")
 
 
 def _left_live(workspace: Workspace, plan: CachePlan) -> Iterator[Declined]:

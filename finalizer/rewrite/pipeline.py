@@ -16,6 +16,7 @@ from finalizer.rewrite import guards
 from finalizer.rewrite.cache.evaluate import ComputeError, evaluate_lazily
 from finalizer.rewrite.cache.plan import CachePlan, make_plan
 from finalizer.rewrite.cleanup import gather_through_handles
+from finalizer.rewrite.control_flow.closing import close_regions
 from finalizer.rewrite.decisions import CACHE, Decisions, Site, Vetoes
 from finalizer.rewrite.explain import explain
 from finalizer.rewrite.load import load_model
@@ -28,7 +29,7 @@ from finalizer.rewrite.output.variables import Weights
 from finalizer.rewrite.passes.order import PassError, run_passes
 from finalizer.rewrite.report import Changes
 from finalizer.rewrite.tags import Condition, RequiredBy
-from finalizer.rewrite.workspace import Workspace
+from finalizer.rewrite.workspace import Vetoed, Workspace
 from finalizer.runtime.session import Array, variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.saved_model import SavedModel
@@ -70,8 +71,6 @@ class Rewriter:
         """Writes the finalized model into the new local `folder`. Without one, only plans it."""
         while True:
             workspace = Workspace(self._model.clone(), self.options, decisions)
-            served = [workspace.graph[name] for name in workspace.model.served()]
-            source_work = workspace.requests[0].work(served)
             try:
                 run_passes(workspace)
             except PassError as error:  # One rule must not cost a training its export.
@@ -79,6 +78,9 @@ class Rewriter:
                 log.warning("The rule '%s' is left out: %s.", error, reason)
                 broken = {**decisions.broken, str(error): reason}
                 decisions = dataclasses.replace(decisions, broken=broken)
+                continue
+            except Vetoed as error:
+                decisions = decisions.with_vetoes(error.vetoes)
                 continue
             values: dict[Tensor, Array] = {}
             vetoes = self._forbidden_results(workspace)
@@ -100,7 +102,7 @@ class Rewriter:
             decisions = decisions.with_vetoes(vetoes)
         if self._unknown_names:
             raise workspace.selection.refusal(min(self._unknown_names))
-        changes = explain(workspace, plan, self._checkpoint, source_work)
+        changes = explain(workspace, plan, self._checkpoint)
         lowered = [] if folder is None else self._write(workspace, values, folder)
         sites, close_calls = list(workspace.sites), list(workspace.close_calls)
         return Rewritten(changes, sites, decisions, close_calls, lowered)
@@ -122,6 +124,8 @@ class Rewriter:
         add_id_checks(workspace.graph, gathers)
         gather_through_handles(workspace.graph, changing=workspace.resources.reasons)
         add_input_checks(workspace)
+        workspace.graph.anchors |= weights.stored.keys()
+        close_regions(workspace.regions)
         write_saved_model(workspace, weights.stored, folder)
         return lowered
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
+from finalizer.base.errors import FinalizerError
+from finalizer.base.walk import post_order
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
@@ -20,11 +22,21 @@ from finalizer.rewrite.analysis.weights_only import (
     find_fixed,
     is_stored,
 )
-from finalizer.rewrite.decisions import CACHE, Decisions, Site
+from finalizer.rewrite.control_flow.regions import Regions
+from finalizer.rewrite.control_flow.runs import RequestWithRegions, with_regions
+from finalizer.rewrite.decisions import CACHE, Decisions, Site, Vetoes
 from finalizer.rewrite.load import Model
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.report import Applied, Declined
 from finalizer.runtime.meta_graph import reduced_precision_of
+
+
+class Vetoed(FinalizerError):
+    """The attempt cannot go on. The next one leaves these rewrites out."""
+
+    def __init__(self, vetoes: Vetoes) -> None:
+        super().__init__(next(iter(vetoes.values())))
+        self.vetoes = vetoes
 
 
 class Workspace:
@@ -37,7 +49,8 @@ class Workspace:
 
     def __init__(self, model: Model, options: RewriteOptions, decisions: Decisions) -> None:
         self.model, self.graph, self.options = model, model.graph, options
-        self.decisions = decisions.with_vetoes(dict(_changed_in_place(self.graph)))
+        self.decisions = decisions
+        self.regions = Regions(self.graph)
         self.applied: list[Applied] = []
         self.declined: list[Declined] = []
         self.sites: dict[Site, None] = {}
@@ -50,10 +63,19 @@ class Workspace:
         self.weight_bytes = self.bytes_of_weights(served := model.served())
         self.weight_bytes += modules.constant_bytes_in(self.graph, served)
         self.budget = options.budget(self.weight_bytes)
-        self._find_fixed()
-        self.selection.check_forced(model, self.fixed, self.resources.reasons)
+        self.selection.check_forced(model, self._find_fixed(), self.resources.reasons)
+        self.take_as_source()
+
+    def take_as_source(self) -> None:
+        """Notes the graph before any rewrite, and again once it has the nodes of bodies."""
+        self.decisions = self.decisions.with_vetoes(dict(_changed_in_place(self.graph)))
+        self._forget("assumed", "shapes", "declared_shapes", "requests")
         self.tidy()
+        served, request = self.model.served(), self.requests[0]
         self.source_nodes = frozenset(self.graph.nodes)
+        self.source_work = request.work(
+            request.in_costliest_sides([*map(self.graph.__getitem__, served)])
+        )
 
     def _find_fixed(self) -> set[str]:
         graph, init_op = self.graph, self.model.init_op
@@ -84,6 +106,7 @@ class Workspace:
             if gone.origin in self.selection.forced:
                 self.selection.forced.add(kept.origin)
         self.fixed &= graph.nodes.keys()
+        self.regions.placed |= dict.fromkeys(self.fixed)
         self._forget("steps", "request_work", "kept_exact")
 
     def forget_shapes(self) -> None:
@@ -106,18 +129,26 @@ class Workspace:
 
     @cached_property
     def assumed(self) -> dict[Tensor, Assumed]:
-        model = self.model
-        return assumed_shapes(self.declared_shapes, model.versions, model.inputs, self.is_fixed)
+        model, declared = self.model, self.declared_shapes
+        return assumed_shapes(declared, model.versions, model.inputs, self.is_fixed, self.regions)
 
     @cached_property
     def shapes(self) -> Shapes:
         """Those that hold in every request that the finalized model accepts."""
         inputs = {tensor: each.shape for tensor, each in self.assumed.items()}
-        return Shapes(self.graph, self.model.versions, inputs=inputs)
+        return self.regions.proved_shapes(self.declared_shapes, self.model.versions, inputs)
 
     @cached_property
     def steps(self) -> dict[str, str]:
-        return sensitivity.steps_reached(self.graph)
+        reached, carried = sensitivity.steps_reached(self.graph), list(self.regions.carried())
+        while found := {
+            following.node: reached[variable.name]
+            for variable, following in carried
+            if following and variable.name in reached and following.node not in reached
+        }:
+            for name, step in found.items():  # The next trip takes it to the same step.
+                sensitivity.extend_backwards(self.graph, reached, [name], step)
+        return reached
 
     @cached_property
     def kept_exact(self) -> set[str]:
@@ -126,9 +157,10 @@ class Workspace:
         return self.graph.ancestors(n for each in self.decisions.unchecked for n in outputs[each])
 
     @cached_property
-    def requests(self) -> list[cost.Request]:
+    def requests(self) -> list[RequestWithRegions]:
         """The requests that rewrites are priced for, the smallest first."""
-        return cost.requests_to_price(self.declared_shapes, self.options.request_shapes)
+        plain = cost.requests_to_price(self.declared_shapes, self.options.request_shapes)
+        return [with_regions(request, self.regions) for request in plain]
 
     @cached_property
     def request_work(self) -> list[cost.Work]:
@@ -138,7 +170,11 @@ class Workspace:
             for outputs in self.model.outputs.values()
         ]
         return [
-            max(map(request.work, signatures), key=lambda work: work.seconds, default=cost.Work())
+            max(
+                (request.work(request.in_costliest_sides(nodes)) for nodes in signatures),
+                key=lambda work: work.seconds,
+                default=cost.Work(),
+            )
             for request in self.requests
         ]
 
@@ -158,6 +194,15 @@ class Workspace:
             if node.name in served and node.name in graph.nodes and self.is_replaceable(node):
                 yield node
 
+    def always_run_with(self, node: Node) -> set[str]:
+        """The nodes that every request runs which needs this one."""
+        graph, side = self.graph, self.regions.side_of(node)
+        ends = graph.descendants([node.name]) & graph.anchors - graph.fed
+        needed = [
+            graph.ancestors([n], graph.fed) for n in ends if self.regions.side_of(graph[n]) is side
+        ]
+        return set.intersection(*needed or [set()]) - self.regions.may_be_skipped(node)
+
     def is_replaceable(self, node: Node) -> bool:
         return not (
             self.is_fixed(node.tensor)
@@ -170,15 +215,14 @@ class Workspace:
 
     def is_fixed(self, tensor: Tensor) -> bool:
         """This also knows the nodes that a pass has just added."""
-        pending = [] if tensor.node in self._classified else [self.graph[tensor]]
-        while pending:
-            node = pending[-1]
-            if new := [self.graph[t] for t in node.inputs if t.node not in self._classified]:
-                pending += new
-                continue
-            self._classified.add(pending.pop().name)
-            if computes_on(self.graph, node, self.fixed):
-                self.fixed.add(node.name)
+        if tensor.node not in self._classified:
+            graph = self.graph
+            for name in post_order(
+                [tensor.node], lambda n: (t.node for t in graph[n].inputs), self._classified
+            ):
+                self._classified.add(name)
+                if computes_on(graph, graph[name], self.fixed):
+                    self.fixed.add(name)
         return tensor.node in self.fixed
 
     def live_users(self, tensor: Tensor) -> list[Node]:

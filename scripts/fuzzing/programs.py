@@ -24,7 +24,7 @@ v1 = tf.compat.v1
 
 @dataclass(frozen=True)
 class Step:
-    """`seed` picks the spelling, or a near miss. `place` is "graph", "call", "branch" or "loop"."""
+    """`seed` picks the spelling, or a near miss. `place` is a key of `_PLACES`."""
 
     pattern: str
     seed: int
@@ -48,7 +48,7 @@ class Program:
         """Consecutive seeds begin with each pattern in turn."""
         draw, names = random.Random(seed), sorted(PATTERNS)
         chosen = [names[seed % len(names)], *draw.choices(names, k=draw.choice([0, 0, 1, 1, 2]))]
-        places = draw.choices(["graph", "call", "branch", "loop"], [20, 2, 1, 1], k=len(chosen))
+        places = draw.choices(list(_PLACES), [20, 2, 2, 1, 1, 1, 1], k=len(chosen))
         fixed_share = draw.choice([0, 0.5, 1])
         return cls(
             tuple(Step(n, draw.getrandbits(24), p) for n, p in zip(chosen, places, strict=True)),
@@ -156,4 +156,45 @@ def _in_loop(canvas: Canvas, step: Step) -> tf.Tensor:
     return result
 
 
+def _in_case(canvas: Canvas, step: Step) -> tf.Tensor:
+    """Its other sides answer any request."""
+    index, shapes = canvas.input(dtype="int32", count=3), []
+
+    def side():
+        shapes.append((result := _in_graph(canvas, step)).shape)
+        return result
+
+    def other():
+        return tf.ones([size or 1 for size in shapes[0]])
+
+    result = tf.switch_case(index // 2, [side, other, other])
+    result.set_shape([None] * (shapes[0].rank - 1) + [shapes[0][-1]])
+    return result
+
+
+def _carried(canvas: Canvas, step: Step) -> tf.Tensor:
+    """The pattern takes the loop's variable, for a number of trips that the request gives."""
+    canvas.random = random.Random(step.seed)
+    start, trips = canvas.rows(), canvas.input(dtype="int32", count=4)
+
+    def body(index, state):
+        position = len(canvas.results)
+        canvas.results.append(state)
+        result = _in_graph(canvas, step)
+        del canvas.results[position:]
+        canvas.read.discard(position)
+        fits = result.shape[1:] == state.shape[1:]
+        return index + 1, tf.tanh(result if fits else state + tf.reduce_mean(result))
+
+    invariants = [tf.TensorShape([]), tf.TensorShape([None, start.shape[-1]])]
+    return tf.while_loop(lambda index, _: index < trips, body, [0, start], invariants)[1]
+
+
+def _nested(canvas: Canvas, step: Step) -> tf.Tensor:
+    inner = random.Random(step.seed).choice([_in_loop, _in_branch, _carried])
+    flag = canvas.input(dtype="bool")
+    return tf.cond(flag, lambda: inner(canvas, step), lambda: -inner(canvas, step))
+
+
 _PLACES = {"graph": _in_graph, "call": _in_call, "branch": _in_branch, "loop": _in_loop}
+_PLACES |= {"case": _in_case, "carried": _carried, "nested": _nested}

@@ -18,7 +18,7 @@ class Outcome:
         self.request, self.tolerance = request, tolerance
         self.source_folder = source
         self.folder = source.with_name(f"{source.name}-{uuid.uuid4().hex[:6]}")
-        original = open_saved_model(source, tags)
+        self.original = original = open_saved_model(source, tags)
         self.changes = rewrite(original, RewriteOptions(**options), str(self.folder))
         self.saved = open_saved_model(self.folder, tags)
         self.source, self.model = original.load(), self.saved.load()

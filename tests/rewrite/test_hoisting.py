@@ -115,7 +115,7 @@ def test_work_that_would_fail_stays_in_its_branch(rewritten):
 
     outcome = rewritten(AB, serve, request(0))
     assert "not invertible" in outcome.assert_same_error(request(1))
-    assert "computing it fails" in outcome.reasons("hoist")
+    assert "computing it fails" in outcome.reasons()
     assert sorted(outcome.changes.dropped) == ["a", "b"]
 
 

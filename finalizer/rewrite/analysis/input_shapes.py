@@ -15,9 +15,10 @@ from finalizer.graph import attributes, ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shape, Shapes
-from finalizer.graph.static_shapes import Partial, StaticShapes
+from finalizer.graph.static_shapes import JOIN, Partial, StaticShapes
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.vectors import Vector, always_runs_one_of, vector_for
+from finalizer.rewrite.control_flow.regions import Regions
 
 _KEEP_THE_LAST_AXIS = frozenset(
     {"Reshape", "BroadcastTo", "Pad", "PadV2", "MirrorPad", "MaxPool", "AvgPool", "EnsureShape"}
@@ -35,7 +36,11 @@ class Assumed:
 
 
 def assumed_shapes(
-    declared: Shapes, versions: Any, inputs: Collection[Tensor], is_fixed: _IsFixed
+    declared: Shapes,
+    versions: Any,
+    inputs: Collection[Tensor],
+    is_fixed: _IsFixed,
+    regions: Regions,
 ) -> dict[Tensor, Assumed]:
     graph, features = declared.graph, _feature_axes(declared, is_fixed)
     found, doubtful = dict[Tensor, Assumed](), list[Tensor]()
@@ -44,7 +49,7 @@ def assumed_shapes(
         if shape is None or shape[1:] != (1,):
             kept = (size if i in features[tensor] else None for i, size in enumerate(shape or ()))
             found[tensor] = Assumed(shape and tuple(kept))
-        elif vector := vector_for(declared, tensor, features, is_fixed):
+        elif vector := vector_for(declared, tensor, features, is_fixed, regions):
             found[tensor] = Assumed((None, 1), vector)
         else:
             found[tensor] = Assumed(None)
@@ -52,9 +57,10 @@ def assumed_shapes(
     if doubtful:
         # With no rank for the other columns, a failure holds whichever of them are vectors too.
         shapes = {tensor: None if each.vector else each.shape for tensor, each in found.items()}
+        shapes |= {variable.tensor: None for variable, _ in regions.carried()}
         static = StaticShapes(graph, graph.to_graph_def(versions), shapes)
         for tensor in doubtful:
-            if always_runs_one_of(graph, tensor, static.refusals(tensor, (None,))):
+            if always_runs_one_of(regions, tensor, static.refusals(tensor, (None,))):
                 found[tensor] = Assumed((None, 1), Vector.REFUSED)
     return found
 
@@ -105,6 +111,9 @@ def _sources_of_axis(shapes: Shapes, node: Node, axis: int) -> Iterator[tuple[Te
     size, rank = (shapes.partial(node.tensor) or (None,))[axis], shapes.rank(node.tensor) or 0
     if node.op == "ConcatV2" and integers_in(shapes, node.inputs[-1]) in ([axis], [axis - rank]):
         yield from ((each, axis) for each in node.inputs[:-1])
+        return
+    if node.role == JOIN or node.op == "PlaceholderWithDefault":
+        yield from ((each, axis) for each in node.inputs if shapes.rank(each) == rank)
         return
     sources = axes.sources(axes.routes(shapes, node) or (), axis)
     if node.op in _KEEP_THE_LAST_AXIS and axis == rank - 1:

@@ -9,9 +9,10 @@ import enum
 from collections.abc import Callable, Collection, Mapping
 
 from finalizer.graph import ops
-from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
+from finalizer.rewrite.control_flow.regions import Regions
 
 
 class Vector(enum.Enum):
@@ -59,6 +60,7 @@ def vector_for(
     column: Tensor,
     features: Mapping[Tensor, Collection[int]],
     is_fixed: Callable[[Tensor], bool],
+    regions: Regions,
 ) -> Vector | None:
     """None if a vector may get an answer of its own."""
     graph, forms = shapes.graph, {column: _FLAT}
@@ -76,19 +78,20 @@ def vector_for(
             is_known = False
         elif form is not _SAME:
             forms[node.tensor] = form
-    if failures and always_runs_one_of(graph, column, failures):
+    if failures and always_runs_one_of(regions, column, failures):
         return Vector.REFUSED
     if failures or not is_known:
         return None
     if not joins:
         return Vector.AS_A_COLUMN
-    return Vector.ONLY_ONE_VALUE if always_runs_one_of(graph, column, joins) else None
+    return Vector.ONLY_ONE_VALUE if always_runs_one_of(regions, column, joins) else None
 
 
-def always_runs_one_of(graph: Graph, given: Tensor, names: Collection[str]) -> bool:
+def always_runs_one_of(regions: Regions, given: Tensor, names: Collection[str]) -> bool:
     """Whether every output that depends on the input needs one of these nodes."""
+    graph = regions.graph
     outputs = graph.descendants([given.node]) & graph.anchors - graph.fed
-    return outputs <= graph.descendants(set(names) - ops.enclosed_nodes(graph))
+    return outputs <= graph.descendants(set(names) - regions.may_be_skipped(graph[given]))
 
 
 def _reads_a_missing_size(shapes: Shapes, node: Node, given: list[_Form]) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from finalizer.base.units import size_text
+from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shapes
@@ -19,6 +20,7 @@ from finalizer.rewrite.analysis.weights_only import (
     weight_dependent,
 )
 from finalizer.rewrite.cache.sizes import size_fixed_nodes
+from finalizer.rewrite.control_flow.runs import repeated
 from finalizer.rewrite.tags import HOISTED, RequiredBy, Saves
 from finalizer.rewrite.workspace import Workspace
 
@@ -56,7 +58,8 @@ def work_saved(workspace: Workspace, plan: CachePlan) -> dict[Tensor, Work]:
         # The work that a pass added was never done per request. It noted what it removed.
         original = [n for n in nodes if n.name in workspace.source_nodes or n.role in _MOVED]
         noted = (tag.work for node in nodes for tag in node.tagged(Saves))
-        saved[tensor] = sum(noted, request.work(original))
+        runs = max(map(workspace.requests[0].runs, workspace.live_users(tensor)), default=1)
+        saved[tensor] = sum(noted, repeated(request.work(original), runs))
     return saved
 
 
@@ -175,12 +178,12 @@ class _Planner:
     def _decline(self, tensor: Tensor, reason: str) -> None:
         """Its inputs of the same size or more are no better to store."""
         self._declined[tensor.node], size = reason, self._shapes.bytes(tensor)
-        pending = list(self._graph[tensor].inputs)
-        while pending:
-            each = pending.pop()
-            if each.node not in self._declined and self._shapes.bytes(each) >= size:
-                self._declined[each.node] = ""
-                pending += self._graph[each].inputs
+
+        def as_large(result: Tensor) -> list[Tensor]:
+            return [each for each in self._graph[result].inputs if self._shapes.bytes(each) >= size]
+
+        for each in walk([tensor], as_large):
+            self._declined.setdefault(each.node, "")
 
     def _bytes_dropped(self, plan: CachePlan) -> int:
         workspace = self._workspace

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.rewrite import guards
@@ -116,7 +117,9 @@ def _is_safe_use(workspace: Workspace, user: Node, position: int, value: Array) 
 
 
 def _users_behind_copies(graph: Graph, node: Node) -> list[Node]:
-    users = graph.users(node.name)
-    for user in users:  # Grows while it is read.
-        users += graph.users(user.name) if user.op in ops.COPIES else []
-    return users
+    users = walk(
+        graph.users(node.name),
+        lambda user: graph.users(user.name),
+        lambda user: user.op not in ops.COPIES,
+    )
+    return list(users)

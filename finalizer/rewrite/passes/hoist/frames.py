@@ -14,8 +14,9 @@ from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.rewrite.analysis.weights_only import is_stored, weight_dependent
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass
-from finalizer.rewrite.passes.hoist.functions import RULE, copy_out, may_hoist
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.hoist.functions import RULE
+from finalizer.rewrite.tags import HOISTED, RequiredBy
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ def _run(editor: Editor) -> None:
         if node.op in ops.GATES:
             inside |= _through_gate(graph, node, operands[0])
             continue
-        is_movable = ops.only_computes(graph, node) and may_hoist(editor, node)
+        is_allowed = workspace.may_cache(node) and not workspace.decisions.objection(
+            editor.site(node)
+        )
+        is_movable = is_allowed and ops.only_computes(graph, node)
         if is_movable and (results := _through_op(editor, node, operands)):
             inside |= results
             hoisted.add(node.name)
@@ -98,7 +102,9 @@ def _through_op(editor: Editor, node: Node, operands: list[_Inside]) -> dict[Ten
     reads_weights = any(each.reads_weights for each in operands)
     does_work = node.op not in ops.VIEWS and not is_stored(node)
     is_work = (reads_weights and does_work) or any(each.is_work for each in operands)
-    copy = copy_out(editor, graph, node, [each.outside for each in operands])
+    copy = graph.copy(node, [each.outside for each in operands])
+    copy.role, copy.tags = HOISTED, copy.tags | {RequiredBy(editor.site(node))}
+    editor.workspace.sites[editor.site(node)] = None
     gates = gated[0].gates if gated else ()
     return {
         Tensor(node.name, index): _Inside(
@@ -127,4 +133,4 @@ def _bring_in(graph: Graph, value: _Inside) -> Tensor:
     return arrival.tensor
 
 
-PASS = Pass(RULE, Numerics.EXACT, _run)
+PASS = Pass(RULE, Numerics.EXACT, _run, Stage.HOIST + 20)

@@ -19,10 +19,10 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.rewrite import cleanup
 from finalizer.rewrite.analysis import modules
 from finalizer.rewrite.analysis.weights_only import HeldConstants
+from finalizer.rewrite.control_flow.holder import HOLDERS, MAX_NESTING, Holder, is_editable
 from finalizer.rewrite.decisions import CACHE, Numerics, Site
 from finalizer.rewrite.module_plumbing import drop_gradient_hooks
-from finalizer.rewrite.passes.base import Editor, Pass
-from finalizer.rewrite.passes.hoist.holder import HOLDERS, MAX_NESTING, Holder, is_editable
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.report import Declined
 from finalizer.rewrite.stablehlo import process
 from finalizer.rewrite.stablehlo.jobs import Cut, ModuleError, Parts, Piece, Source
@@ -103,7 +103,9 @@ class _Splitter:
             changed |= self.split_in(inner, body.graph.order())
             body.graph.prune()
         if changed:
-            holder.save(p for p, tensor in holder.invariants().items() if scope.weight(tensor))
+            weights = (p for p, tensor in holder.invariants().items() if scope.weight(tensor))
+            holder.drop(holder.unused(weights))
+            holder.save()
         return changed
 
     def _split(self, scope: _Scope, call: Node) -> bool:
@@ -247,4 +249,4 @@ def _run(editor: Editor) -> None:
         workspace.forget_shapes()  # Outputs have new positions.
 
 
-PASS = Pass(RULE, Numerics.EXACT, _run)
+PASS = Pass(RULE, Numerics.EXACT, _run, Stage.HOIST + 30)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from finalizer.graph import ops
 from finalizer.graph.functions import Body, is_plain
@@ -26,6 +26,21 @@ def _function_names(holder: Node) -> list[str]:
     return holder.attr("branches") or [holder.attr("then_branch"), holder.attr("else_branch")]
 
 
+def copy_into(
+    graph: Graph, nodes: Iterable[Node], outside: Callable[[Node, Tensor], Tensor]
+) -> dict[str, Node]:
+    """Nodes of another graph, by their names there. `outside` stands in for any other input."""
+    copies = {node: graph.copy(node, [], node.name) for node in nodes}
+    names = {node.name: copy.name for node, copy in copies.items()}
+    for node, copy in copies.items():
+        inputs = [
+            Tensor(names[each.node], each.output) if each.node in names else outside(node, each)
+            for each in node.inputs
+        ]
+        graph.connect(copy, inputs, [names[each] for each in node.controls if each in names])
+    return {node.name: copy for node, copy in copies.items()}
+
+
 class Holder:
     """A loop, a branch, a batched function or a call. `is_compiled` if XLA compiles its place."""
 
@@ -37,16 +52,12 @@ class Holder:
         for body in self.bodies:
             inline_calls(body.graph, is_compiled=self.is_compiled)
         self._shapes = node.attr("output_shapes")
+        self._passed_in: dict[Tensor, int] = {}
 
     def invariants(self) -> dict[int, Tensor]:
         """By an argument's position, the input whose value it always has."""
         inputs = enumerate(self._node.inputs[self._first :])
         return {position: tensor for position, tensor in inputs if self._is_invariant(position)}
-
-    def save(self, droppable: Iterable[int]) -> None:
-        """Makes the node run the edited bodies, less those of these invariants that are unused."""
-        self._drop_unused_arguments(sorted(droppable))
-        self._update_node()
 
     def _is_invariant(self, position: int) -> bool:
         if self._node.op == "BatchFunction":  # Its first inputs are joined with other requests'.
@@ -54,55 +65,63 @@ class Holder:
         return not self._is_loop or self.bodies[1].passes_through(position)
 
     def pass_in(self, tensor: Tensor, reader: Body) -> Tensor:
-        dtype = self._graph.dtype(tensor)
-        self._graph.connect(self._node, [*self._node.inputs, tensor])
-        for body in self.bodies:
-            body.add_argument("cached", dtype)
-        if self._is_loop:
-            self.bodies[1].add_result(self.bodies[1].arguments[-1].tensor, dtype)
-            if self._shapes:
-                hints = self._graph[tensor].attr("_output_shapes")
-                self._shapes.append(hints[tensor.output] if hints else None)
-        return reader.arguments[-1].tensor
+        if tensor not in self._passed_in:
+            self._passed_in[tensor], dtype = len(reader.arguments), self._graph.dtype(tensor)
+            self._graph.connect(self._node, [*self._node.inputs, tensor])
+            for body in self.bodies:
+                body.add_argument("cached", dtype)
+            if self._is_loop:
+                self.bodies[1].add_result(self.bodies[1].arguments[-1].tensor, dtype)
+                self._shapes += [None] if self._shapes else []
+        return reader.arguments[self._passed_in[tensor]].tensor
 
-    def _drop_unused_arguments(self, invariant: list[int]) -> None:
-        """Else the holder would still take, and so keep, the factors of what was hoisted."""
+    def unused(self, invariants: Iterable[int]) -> list[int]:
+        def is_read(body: Body, position: int) -> bool:
+            returned = self.bodies[1].results[position] if self._is_loop else None
+            return any(u is not returned for u in body.graph.users(body.arguments[position].name))
+
+        return [p for p in invariants if not any(is_read(body, p) for body in self.bodies)]
+
+    def drop(self, invariants: list[int]) -> None:
+        """The node no longer takes these arguments, and so no longer keeps their weights."""
         node = self._node
-        returned = {p: self.bodies[1].results[p] for p in invariant} if self._is_loop else {}
-        unused = [
-            position
-            for position in invariant
-            if all(
-                user is returned.get(position)
-                for body in self.bodies
-                for user in body.graph.users(body.arguments[position].name)
-            )
-        ]
         if self._is_loop:
-            kept = [position for position in range(len(node.inputs)) if position not in unused]
-            outputs = {
-                Tensor(node.name, old): Tensor(node.name, new) for new, old in enumerate(kept)
-            }
-            self._graph.replace_uses(
-                outputs | {Tensor(node.name, p): node.inputs[p] for p in unused}
-            )
-        for position in reversed(unused):
+            kept = [position for position in range(len(node.inputs)) if position not in invariants]
+            outputs = {Tensor(node.name, old): Tensor(node.name, n) for n, old in enumerate(kept)}
+            outputs |= {Tensor(node.name, each): node.inputs[each] for each in invariants}
+            self._graph.replace_uses(outputs)
+        for position in sorted(invariants, reverse=True):
             at = self._first + position
             self._graph.connect(node, node.inputs[:at] + node.inputs[at + 1 :])
             for body in self.bodies:
                 body.graph.anchors.remove(body.arguments.pop(position).name)
             if self._is_loop:
-                loop = self.bodies[1]
-                loop.graph.connect(
-                    loop.done, controls=loop.done.controls + loop.results[position].controls
-                )
-                loop.graph.anchors.remove(loop.results.pop(position).name)
+                loop, result = self.bodies[1], self.bodies[1].results.pop(position)
+                loop.graph.connect(loop.done, controls=loop.done.controls + result.controls)
+                loop.graph.anchors.remove(result.name)
                 del self._shapes[position : position + 1]
+        self._update_node(_function_names(node))
+
+    def empty_bodies(self) -> None:
+        """They keep their arguments. Their results wait to be connected."""
+        for index, old in enumerate(self.bodies):
+            graph = Graph(self._graph.functions)
+            body = Body(old.definition, graph, [], [], graph.add("NoOp", [], "done"))
+            graph.anchors.add(body.done.name)
+            for argument in old.arguments:
+                body.add_argument(argument.name, argument.attr("dtype"))
+            for result in old.results:
+                body.add_result(body.done.tensor, result.attr("T"))
+            self.bodies[index] = body
+
+    def save(self) -> None:
+        """Makes the node run the edited bodies."""
         for body in self.bodies:
             body.graph.prune()
+        self._update_node([body.save() for body in self.bodies])
 
-    def _update_node(self) -> None:
-        node, names = self._node, [body.save() for body in self.bodies]
+    def _update_node(self, names: list[str]) -> None:
+        node = self._node
         dtypes = [argument.attr("dtype") for argument in self.bodies[0].arguments]
         attrs: dict[str, object] = {"_read_only_resource_inputs": None}
         if self._is_loop:
