@@ -14,7 +14,7 @@ import tensorflow as tf
 from finalizer.runtime.session import server_environment
 from finalizer.storage.files import folder_bytes
 
-from . import costs, mutations, precision, presenting
+from . import branches, costs, mutations, precision, presenting
 from .variants import build_variants
 from .workloads import jax_models, networks, recommenders, weights_only, wide_and_deep
 
@@ -23,7 +23,8 @@ WORKLOADS = (
 )
 WORKLOADS |= jax_models.WORKLOADS
 COSTS = costs.COSTS | precision.COSTS
-PARTS = [*WORKLOADS, *COSTS, "rule-sizes", "mutations"]
+PARTS = [*WORKLOADS, *COSTS, "branches", "rule-sizes", "mutations"]
+RECOMMENDERS = ["two-tower", "id-tower", *recommenders.WORKLOADS, *wide_and_deep.WORKLOADS]
 
 parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
 parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
@@ -46,6 +47,14 @@ def timed(folders: list[Path], setting: str) -> dict[str, dict]:
     environment = os.environ | server_environment(onednn=setting == "on")
     lines = subprocess.check_output([sys.executable, *command], env=environment).splitlines()
     return {folder.name: json.loads(line) for folder, line in zip(folders, lines, strict=True)}
+
+
+def print_each_setting(title: str, module: str, *given: Path) -> None:
+    for setting in arguments.onednn:
+        print(f"{title}, with oneDNN {setting}:\n", flush=True)
+        environment = os.environ | server_environment(onednn=setting == "on")
+        command = [sys.executable, "-m", f"benchmarks.{module}", *given]
+        subprocess.run(command, env=environment, check=True)
 
 
 def print_latencies(names: list[str], root: Path) -> None:
@@ -78,9 +87,12 @@ for part in (part for part in parts if part in COSTS):
         rows += COSTS[part](Path(scratch))
 if rows:
     print(presenting.table(["Measure", "Result"], rows))
-for setting in arguments.onednn if "rule-sizes" in parts else ():
-    print(f"Each rule's time over its source's, less 20 µs, with oneDNN {setting}:\n", flush=True)
-    environment = os.environ | server_environment(onednn=setting == "on")
-    subprocess.run([sys.executable, "-m", "benchmarks.rule_sizes"], env=environment, check=True)
+if "branches" in parts:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (arguments.keep or Path(scratch)).resolve() / "branches"
+        folders = [branches.build(WORKLOADS[name], root / name) for name in RECOMMENDERS]
+        print_each_setting("Milliseconds in and outside a `tf.cond`", "branches", *folders)
+if "rule-sizes" in parts:
+    print_each_setting("Each rule's time over its source's, less 20 µs", "rule_sizes")
 if "mutations" in parts:
     print(mutations.report(arguments.server, arguments.seed))
