@@ -91,14 +91,9 @@ def outputs(proto: Any, functions: Mapping[str, Any]) -> list[tuple[str, tf.DTyp
 def output_index(proto: Any, functions: Mapping[str, Any], suffix: str) -> int:
     """Which output a function calls "argument:position"."""
     argument, _, position = suffix.partition(":")
-    if proto.op not in functions and argument == _first_output(proto.op):
+    if argument == _signature(proto, functions).output_arg[0].name:
         return int(position)  # Nearly always, and with no attribute to read.
     return [name for name, _ in outputs(proto, functions)].index(suffix)
-
-
-@functools.cache
-def _first_output(op: str) -> str:
-    return op_definition(op).output_arg[0].name
 
 
 def input_dtypes(proto: Any, functions: Mapping[str, Any]) -> list[tf.DType]:

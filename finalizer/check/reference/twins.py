@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 from finalizer.base.walk import walk
@@ -11,7 +11,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.runtime.meta_graph import CALL_OPS, Signature, nodes_of, signatures_of
 from finalizer.runtime.private import op_definition
 
-_Pair = tuple[Tensor, Tensor]
+_Pair = tuple[Tensor, ...]
 _CONTROL = -1  # The output that a control edge leaves from.
 
 
@@ -22,23 +22,15 @@ def find_twins(meta_graph: Any) -> dict[str, str]:
     )
     graph = functools.cache(lambda: Graph.parse(meta_graph.graph_def))
     twins: dict[str, str] = {}
-    for index, signature in enumerate(signatures):
-        originals = (
-            each
-            for each in signatures[:index]
-            if each.name not in twins and _outline(each) == _outline(signature)
-        )
-        if original := next(
-            (each for each in originals if _are_twins(graph(), signature, each)), None
-        ):
-            twins[signature.name] = original.name
+    for one, other in itertools.combinations(signatures, 2):
+        is_open = twins.keys().isdisjoint((one.name, other.name))
+        if is_open and _outline(one) == _outline(other) and _are_twins(graph(), one, other):
+            twins[other.name] = one.name
     return twins
 
 
 def _are_twins(graph: Graph, one: Signature, other: Signature) -> bool:
-    keys = [
-        {Tensor.parse(p.tensor): key for key, p in each.inputs.items()} for each in (one, other)
-    ]
+    keys = [{Tensor.parse(p.tensor): key for key, p in s.inputs.items()} for s in (one, other)]
 
     def is_fed(pair: _Pair) -> bool:
         return pair[0] in keys[0] or pair[1] in keys[1]
@@ -53,17 +45,12 @@ def _are_twins(graph: Graph, one: Signature, other: Signature) -> bool:
             or (not _has_identity(first) and _alike(graph, first.proto, second.proto))
         )
 
-    def sources(pair: _Pair) -> Iterator[_Pair]:
-        left, right = (
-            [*graph[t].inputs, *(Tensor(c, _CONTROL) for c in graph[t].controls)] for t in pair
-        )
-        return zip(left, right, strict=True)
+    def edges(tensor: Tensor) -> list[Tensor]:
+        return [*graph[tensor].inputs, *(Tensor(name, _CONTROL) for name in graph[tensor].controls)]
 
-    outputs = [
-        (Tensor.parse(port.tensor), Tensor.parse(other.outputs[key].tensor))
-        for key, port in one.outputs.items()
-    ]
-    return all(map(matches, walk(outputs, sources, stop=is_fed)))
+    outputs = [[Tensor.parse(s.outputs[key].tensor) for key in one.outputs] for s in (one, other)]
+    pairs = walk(zip(*outputs, strict=True), lambda p: zip(*map(edges, p), strict=True), is_fed)
+    return all(map(matches, pairs))
 
 
 def _alike(graph: Graph, one: Any, other: Any) -> bool:

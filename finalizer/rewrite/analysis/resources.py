@@ -106,9 +106,8 @@ def _handed_to(flow: Flow, use: Use) -> list[Value] | None:
         return None
     if node.op in _CARRIERS - {"Identity", "IdentityN"}:
         outputs = flow.graph_at(stack).outputs(node)
-        return [
-            Value(stack, each) for each in (outputs if "Switch" in node.op else outputs[:1])
-        ] or None
+        carried = outputs if "Switch" in node.op else outputs[:1]  # A Merge also gives an index.
+        return [Value(stack, each) for each in carried] or None
     if "Dataset" in node.op:
         # Each dataset op hands on what it captures in an order of its own, so all handles count.
         arguments = (each for inner in flow.entered(stack, node) for each in flow.arguments(inner))

@@ -18,7 +18,7 @@ from finalizer.runtime.session import plain_config
 from finalizer.storage.checkpoint_state import CachedKeys
 from finalizer.training.v1.declare.declared import Declaration, declarations_of
 from finalizer.training.v1.declare.dependencies import ancestors, is_static_table, state_among
-from finalizer.training.v1.internals import partition_of
+from finalizer.training.v1.variables import slice_spec
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,10 @@ class SnapshotComputation:
             tf.graph_util.import_graph_def(graph_def, reads, name="model")
             list_key, _, listed = self.cached_keys.as_tensor()
             results = [_result(graph, each) for each in stored]
-            parts = [partition_of(each.variable) for each in stored]
             save = tf.raw_ops.SaveV2(
                 prefix=prefix,
                 tensor_names=[list_key, *map(self._key, stored)],
-                shape_and_slices=["", *(part.spec if part else "" for part in parts)],
+                shape_and_slices=["", *(slice_spec(each.variable) for each in stored)],
                 tensors=[tf.constant(listed), *results],
             )
             with tf.compat.v1.Session(config=plain_config()) as session:
@@ -99,9 +98,8 @@ class SnapshotComputation:
         """`ops`, free of the cluster's devices."""
         graph_def = self._graph.as_graph_def()
         names = {op.name for op in ops}
-        nodes = [node for node in graph_def.node if node.name in names]
         local = tf.compat.v1.GraphDef(versions=graph_def.versions, library=graph_def.library)
-        local.node.extend(nodes)
+        local.node.extend(node for node in graph_def.node if node.name in names)
         for node in all_nodes(local):
             node.device = ""
             node.attr.pop("_class", None)
