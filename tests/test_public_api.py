@@ -38,8 +38,9 @@ def test_each_docstring_is_complete(name):
     is_class = inspect.isclass(value)
     if dataclasses.is_dataclass(value) or (is_class and issubclass(value, Exception)):
         return  # Users receive these, and do not call them.
-    signature = inspect.signature(value.__init__ if is_class else value)
-    assert entries(section(docstring, "Args")) == set(signature.parameters) - {"self"}
+    signature = inspect.signature(called := value.__init__ if is_class else value)
+    arguments = section(docstring, "Args") or section(inspect.getdoc(called), "Args")
+    assert entries(arguments) == set(signature.parameters) - {"self"}
     assert bool(section(docstring, "Returns")) == (signature.return_annotation != "None")
     raised = entries(section(docstring, "Raises"))
     assert raised <= set(finalizer.__all__)

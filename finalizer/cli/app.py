@@ -21,12 +21,12 @@ from finalizer.cli.commands import (
     serve,
     verify,
 )
-from finalizer.cli.replacements import KeepsOrder
+from finalizer.cli.sources import KeepsOrder
 from finalizer.cli.terminal import PrintsText, TextOnly
 
 app = typer.Typer(
     cls=PrintsText,
-    help="Compute a model's weights-only tensors once, and prove the served answers right.",
+    help="Constant-fold and optimise TensorFlow SavedModels, and check the served answers.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

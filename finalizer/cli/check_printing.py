@@ -26,6 +26,11 @@ def print_verify_report(report: VerifyReport, everything: bool = False) -> None:
     page.end()
 
 
+def print_failed_check(report: VerifyReport | None, everything: bool) -> None:
+    if report and report.signatures:
+        print_verify_report(report, everything)
+
+
 def write_check(page: Page, report: VerifyReport, *, is_brief: bool = False) -> None:
     """A brief one leaves out the table of outputs."""
     everything = page.shows_everything
@@ -59,7 +64,7 @@ def write_check(page: Page, report: VerifyReport, *, is_brief: bool = False) -> 
             page.write(f"Not exercised: {each}")
     elif report.not_exercised:
         names = page.listed([each.name for each in report.not_exercised])
-        page.write(f"Not exercised, in whole or in part, so a fault would not show: {names}.")
+        page.write(f"Not exercised, wholly or partly, so the check could miss a fault in: {names}.")
         page.is_cut = True
     page.remarks(_details(report.signatures, is_told))
 

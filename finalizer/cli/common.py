@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import logging
@@ -11,66 +12,99 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import typer
 
-from finalizer.base.errors import FinalizerError, InputError
+from finalizer.base.errors import CheckError, FinalizerError, InputError
+from finalizer.base.options import Options, option
 from finalizer.base.progress import IN_REPORT, QUIET_LOGS, log, tracking_with
-from finalizer.cli.terminal import console as console
+from finalizer.base.reports import Report
+from finalizer.cli import flags
 from finalizer.cli.terminal import progress_bar
 
-SERVER_HELP = (
-    "What serves the model: container (TF Serving's image), binary "
-    "(tensorflow_model_server), embedded (finalizer's own), or auto (the first that is present)."
-)
+Shown = TypeVar("Shown", bound=Report)
 
-Json = Annotated[bool, typer.Option("--json", help="Print only the full report, as JSON.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show TensorFlow's own messages.")]
-Tags = Annotated[
-    str | None,
-    typer.Option(
-        "--tags",
-        metavar="A,B",
-        help="The comma-separated tags of the graph to use. [default: serve]",
-    ),
-]
-Imports = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--import", metavar="PACKAGE", help="Import a package that adds ops or a file system."
-    ),
-]
-Inputs = Annotated[
-    str | None,
-    typer.Option(
-        "--inputs", metavar="FILE", help="A file of requests: .npz, .npy, JSON, CSV or TFRecord."
-    ),
-]
-Server = Annotated[str, typer.Option("--server", metavar="KIND", help=SERVER_HELP)]
-Images = Annotated[
-    list[str] | None,
-    typer.Option("--image", metavar="NAME", help="A container image to check on. Repeatable."),
-]
-NoVerify = Annotated[
-    bool, typer.Option("--no-verify", help="Skip serving the result and checking its answers.")
-]
+
+class ImportOption(Options):
+    imports: list[str] | None = option(
+        "Import a Python package that registers custom ops or a file system.",
+        default=None,
+        flag="--import",
+        metavar="PACKAGE",
+        repeats=True,
+    )
+
+
+class AllOption(Options):
+    everything: bool = option(
+        "Print the whole report, not a summary of one screen.", default=False, flag="--all"
+    )
+
+
+class JsonOption(Options):
+    as_json: bool = option("Print only the full report, as JSON.", default=False, flag="--json")
+
+
+class VerboseOption(Options):
+    verbose: bool = option("Show TensorFlow's own log messages.", default=False)
+
+
+class Call:
+    """One run of a command."""
+
+    def __init__(self, context: typer.Context) -> None:
+        self.context, self.imports = context, context.params.get("imports") or ()
+        self.as_json, self.everything, self.verbose = (
+            bool(context.params.get(name)) for name in ("as_json", "everything", "verbose")
+        )
+
+    def given(self, kind: type[Options]) -> dict[str, Any]:
+        return flags.given(self.context, kind)
+
+    def show(self, report: Report, as_text: Callable[[], None]) -> None:
+        if self.as_json:
+            typer.echo(report.to_json())
+        else:
+            as_text()
+
+    @contextlib.contextmanager
+    def showing_failure(self, kind: type[Shown], show: Callable[[Shown], None]) -> Iterator[None]:
+        """Shows how far a failed check got, above its error."""
+        try:
+            yield
+        except CheckError as error:
+            if isinstance(error.report, kind) and not self.as_json:
+                show(error.report)
+            raise
+
+
+def command(*kinds: type[Options]) -> Callable[[flags.Command], flags.Command]:
+    """For a function of a `Call`. It gets the flags of `kinds`, --json and --verbose."""
+
+    def decorate(function: flags.Command) -> flags.Command:
+        @functools.wraps(function)
+        def run(context: typer.Context, **own: Any) -> None:
+            with running(call := Call(context)):
+                function(call, **own)
+
+        return flags.with_flags(*kinds, JsonOption, VerboseOption)(run)
+
+    return decorate
 
 
 @contextlib.contextmanager
-def command(
-    *, verbose: bool, as_json: bool = False, imports: Iterable[str] | None = None
-) -> Iterator[None]:
+def running(call: Call) -> Iterator[None]:
     """Wraps the body of a command, which imports the library only once inside."""
     try:
         with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
-            _import_tensorflow(verbose)
-            for package in imports or ():
+            _import_tensorflow(call.verbose)
+            for package in call.imports:
                 _import_package(package)
             yield
     except FinalizerError as error:
-        if as_json:
+        if call.as_json:
             report = error.report.to_dict() if error.report else {"format_version": 1}
             typer.echo(json.dumps({**report, "error": str(error)}, indent=2))
         typer.echo(f"error: {error}", err=True)

@@ -40,7 +40,9 @@ def _size(replaced: Replaced) -> str:
 def _write_tuning(page: Page, tuning: TuneReport) -> None:
     outcomes = Counter(each.outcome for each in tuning.alternatives)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
-    page.write(f"Tuned for {tuning.seconds:.0f} s: {counts or 'there is no close alternative'}.")
+    page.write(
+        f"Tuned for {tuning.seconds:.0f} s: {counts or 'no rewrite was uncertain enough to time'}."
+    )
     for each in tuning.alternatives:
         if each.outcome == "kept" or page.shows_everything:
             timing = f", {each.speedup.as_speedup()}" if each.speedup else ""
@@ -60,6 +62,6 @@ def _write_precision(page: Page, precision: PrecisionReport) -> None:
     ]
     for line in page.first(lines, _MOST_LINES):
         page.item(line)
-    for option, speedup in precision.speedups.items():
-        if any(each.endswith(option) for each in precision.reduced):
-            page.write(f"Latency with narrow {option}, against float32: {speedup.as_speedup()}")
+    for reduced in precision.reduced:
+        if speedup := precision.speedups.get(reduced.split()[-1]):
+            page.write(f"Latency with {reduced}, against float32: {speedup.as_speedup()}")

@@ -51,7 +51,7 @@ def _verdict(report: FinalizeReport) -> str:
     share = f"about {min(report.work_saved, 0.99):.0%}"
     work = f"{share if report.work_saved >= _NEGLIGIBLE else 'under 1%'} of a request's work"
     if report.unpriced:
-        work = f"an unknown share of a request's work, as {report.unpriced[0]} hides its own"
+        work = f"an unknown share of a request's work ({report.unpriced[0]} has no cost estimate)"
     sizes = f"{size_text(report.source_bytes)} -> {size_text(after)}"
     if report.destination is None:
         return f"Would save {work}; {sizes}; not checked (a dry run)."

@@ -64,6 +64,10 @@ def console(*, stderr: bool = False) -> Console:
     return TextConsole(file=stream, markup=False, highlight=False, emoji=False, width=width)
 
 
+def bar(length: int) -> str:
+    return ("\u2588" if console().encoding.startswith("utf") else "#") * length
+
+
 def progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
     if not sys.stderr.isatty():
         yield from items
@@ -78,5 +82,5 @@ def progress_bar(items: Sequence[Any], description: str) -> Iterable[Any]:
         transient=True,
         redirect_stdout=False,  # It would take the codes in a message for styles.
         redirect_stderr=False,
-    ) as bar:
-        yield from bar.track(items, description=printable(description))
+    ) as shown:
+        yield from shown.track(items, description=printable(description))

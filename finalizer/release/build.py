@@ -72,7 +72,9 @@ def build_and_check(
             trial.error.report = report_of(source, trial.rewritten.changes, None, checked, notes)
         raise trial.error
     if unchecked := ", ".join(sorted(trial.rewritten.decisions.unchecked)):
-        notes.append(f"The check could not run {unchecked}, so only exact rules rewrote that.")
+        notes.append(
+            f"The check could not run {unchecked}, which therefore got only exact rewrites."
+        )
     if options.tune:
         requests = read_inputs(checks.inputs, signatures_of(source.meta_graph))
         trial, tuning = tuned(trials, trial, requests)
@@ -106,13 +108,13 @@ def report_of(
     if not (changes.cached or changes.rewrites or changes.declared):
         notes = [*notes, "Nothing to cache: no request does work that could be done ahead."]
         if changes.declined:
-            notes[-1] = "Nothing to cache, other than what was declined."
+            notes[-1] = "Nothing to cache: every possible rewrite was declined."
     if changes.unpinned:
         devices = ", ".join(changes.unpinned)
         notes = [*notes, f"Nodes were unpinned from {devices}, which a CPU server lacks."]
     if source.other_tag_sets:
         others = "; ".join(source.other_tag_sets)
-        notes = [*notes, f"The source's other graphs are left out: {others}."]
+        notes = [*notes, f"The source's MetaGraphs with other tags are left out: {others}."]
     return FinalizeReport(
         **{field.name: getattr(changes, field.name) for field in dataclasses.fields(changes)},
         source=source.folder,

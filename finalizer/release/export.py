@@ -6,11 +6,10 @@ import os
 
 from finalizer.base.progress import log
 from finalizer.base.units import size_text
-from finalizer.check.options import CheckOptions
 from finalizer.release.build import build_and_check, relabelled
+from finalizer.release.options.shared import ExportOptions
 from finalizer.release.publishing.landing import Landing
 from finalizer.release.stored_report import store_report
-from finalizer.release.warmup import Warmup
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.storage.files import PathLike, as_path, copy_folder, staging_folder
 from finalizer.storage.saved_model import open_saved_model
@@ -21,12 +20,10 @@ from finalizer.storage.versioning.versions import check_export_base
 def finalize_and_publish(
     source: PathLike,
     export_base: PathLike,
-    options: RewriteOptions,
-    checks: CheckOptions | None,
+    options: ExportOptions,
     *,
     reference: PathLike | None = None,
-    keep: int | None = None,
-    warmup: Warmup = True,
+    declared: tuple[str, ...] = (),
     made_from: str = "",
     step: int | None = None,
 ) -> str:
@@ -35,11 +32,12 @@ def finalize_and_publish(
     `reference`, or else `source`, is an export that caches nothing. A copy is kept for refreshes.
     """
     model, base = open_saved_model(source), as_path(export_base)
-    check_export_base(base, keep)
+    check_export_base(base)
+    rewriting, checks = options.to(RewriteOptions, declared=declared), options.checks
     with staging_folder(base) as staging:
         staged = os.path.join(staging, "model")
         report, checked = build_and_check(
-            model, staged, options, checks, reference=as_path(reference or source)
+            model, staged, rewriting, checks, reference=as_path(reference or source)
         )
         # An exporter returns only a path, so its report travels with the version.
         store_report(
@@ -52,7 +50,9 @@ def finalize_and_publish(
         record = VersionRecord(
             source=made_from, step=step, reduced_precision=report.reduced_precision
         )
-        landing = Landing(base, checks, made_from or model.folder, keep, warmup)
+        landing = Landing(
+            base, checks, made_from or model.folder, options.exports_to_keep, options.warmup
+        )
         published = landing.publish(staged, checked, record, plain)
     log.info(
         "Exported %s: %d tensors declared, %d more cached, %d rewrites, %s. %s",
@@ -64,9 +64,12 @@ def finalize_and_publish(
         f"Checked on {', '.join(report.check.runtimes)}." if report.check else "Not checked.",
     )
     if report.reduced_precision:
-        log.info("It has %s.", " and ".join(report.reduced_precision))
+        log.info("Its precision is reduced: it has %s.", " and ".join(report.reduced_precision))
     for note in report.notes:
         log.info("%s", note)
     if published.gate and published.gate.ungated:
-        log.warning("No threshold gated %s.", ", ".join(published.gate.ungated))
+        log.warning(
+            "The gate did not cover these outputs, since no threshold applies to them: %s.",
+            ", ".join(published.gate.ungated),
+        )
     return published.version

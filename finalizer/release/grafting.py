@@ -5,29 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
+from finalizer.base.options import takes
 from finalizer.base.progress import log, track
 from finalizer.base.reports import Report
 from finalizer.base.text import printable
 from finalizer.mapping.assignable import describe_value
 from finalizer.mapping.catalog import Entry, entries_of
-from finalizer.mapping.rules import (
-    Load,
-    LoadPlan,
-    Sources,
-    make_plan,
-    parse_rules,
-)
+from finalizer.mapping.rules import Load, LoadPlan, make_plan, parse_rules
 from finalizer.mapping.values import fit_values, refuse_new_nan
+from finalizer.release.options.replacing import GraftArguments
 from finalizer.runtime.session import Array, Arrays, plain_config
 from finalizer.storage import checkpoint_state as state
 from finalizer.storage.checkpoint_copies import read_back
 from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
-from finalizer.storage.files import PathLike, as_path, refuse_dangling_link
+from finalizer.storage.files import as_path, refuse_dangling_link
 from finalizer.storage.write_errors import writing_in
 
 
@@ -67,27 +62,11 @@ class Grafted(str):
     report: GraftReport
 
 
-def graft(
-    model_dir: PathLike,
-    sources: Sources | None = None,
-    *,
-    values: Mapping[str, Any] | None = None,
-    dry_run: bool = False,
-    include_optimizer: bool = False,
-    allow_missing: bool = False,
-) -> Grafted:
+@takes(GraftArguments)
+def graft(arguments: GraftArguments) -> Grafted:
     """Writes a new latest checkpoint with some weights replaced.
 
     The old one is copied to a prefix that no saver rewrites or prunes: `.report.backup`.
-
-    Args:
-        model_dir: A folder with a checkpoint, in which no training is running.
-        sources: `{checkpoint: {source_scope: target_scope}}`, as for RestoreHook.
-        values: `{variable name: value}`, for variables to set directly.
-        dry_run: Print the mapping, write nothing, and return the present latest checkpoint.
-        include_optimizer: Whether a scope includes the optimizer's slots.
-        allow_missing: Whether a variable in a target scope may lack a source, and so keep its
-            value. By default that is an error.
 
     Returns:
         The checkpoint's prefix: a string whose `.report` is a `GraftReport`.
@@ -95,15 +74,8 @@ def graft(
     Raises:
         InputError: A checkpoint, the mapping or a value cannot be used. Nothing was changed.
     """
-    report = graft_checkpoint(
-        model_dir,
-        {} if sources is None else sources,
-        {} if values is None else values,
-        dry_run=dry_run,
-        include_optimizer=include_optimizer,
-        allow_missing=allow_missing,
-    )
-    if dry_run:
+    report = graft_checkpoint(arguments)
+    if arguments.dry_run:
         print(printable(str(report)))
     else:
         log.info("%s", report)
@@ -112,18 +84,15 @@ def graft(
     return grafted
 
 
-def graft_checkpoint(
-    model_dir: PathLike,
-    sources: Sources,
-    values: Mapping[str, Any],
-    *,
-    dry_run: bool,
-    include_optimizer: bool,
-    allow_missing: bool,
-) -> GraftReport:
+def graft_checkpoint(arguments: GraftArguments) -> GraftReport:
     """`graft`, for a caller that prints the report itself."""
-    folder = as_path(model_dir)
-    rules = parse_rules(sources, include_optimizer=include_optimizer, allow_missing=allow_missing)
+    folder, dry_run = as_path(arguments.model_dir), arguments.dry_run
+    values = {} if arguments.values is None else arguments.values
+    rules = parse_rules(
+        {} if arguments.sources is None else arguments.sources,
+        include_optimizer=arguments.include_optimizer,
+        allow_missing=arguments.allow_missing,
+    )
     if not isinstance(values, Mapping):
         raise InputError(f"values must be a dict from variable name to value; got {values!r}.")
     if not rules and not values:

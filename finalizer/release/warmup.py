@@ -5,32 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Any, Literal
 
 import tensorflow as tf
 
-from finalizer.base.errors import InputError
 from finalizer.base.progress import log
 from finalizer.inputs.synthetic.draws import KINDS, Kind
 from finalizer.inputs.synthetic.requests import Layout, RequestMaker, RequestSource
+from finalizer.release.options.shared import Warmup
 from finalizer.runtime.meta_graph import Signature
 from finalizer.runtime.session import Arrays, SessionModel
 from finalizer.serving.protocol.warmup import WARMUP_FILE, write_warmup
 from finalizer.storage.saved_model import Tags, open_saved_model
 
-Warmup = bool | Literal["real"]
 Requests = Sequence[tuple[str, Arrays]]
 _OTHER_LAYOUTS, _TIMEOUT_SECONDS = 60, 120.0
-
-
-def check_warmup(warmup: object, inputs: Any) -> None:
-    if not isinstance(warmup, bool) and warmup != "real":
-        raise InputError(f'warmup must be True, False or "real", not {warmup!r}.')
-    if warmup == "real" and inputs is None:
-        raise InputError(
-            '--real-warmup (warmup="real") stores the requests that the check was given. '
-            "Give them with --inputs FILE (inputs=), and leave the check on."
-        )
 
 
 def add_warmup(

@@ -275,11 +275,11 @@ def test_only_an_earlier_page_is_replaced(running, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--clients 0", "--clients takes a whole number from 1 to 256"),
-        ("--clients 100000", "--clients takes a whole number from 1 to 256"),
-        ("--clients 50 --max-requests 100", "--max-requests takes a whole number from 500"),
-        ("--seconds inf", "--seconds takes a number above 0"),
-        ("--batch-size -1", "--batch-size takes"),
+        ("--clients 0", "--clients (clients=) takes a whole number from 1 to 256"),
+        ("--clients 100000", "--clients (clients=) takes a whole number from 1 to 256"),
+        ("--clients 50 --max-requests 100", "(max_requests=) takes a whole number from 500"),
+        ("--seconds inf", "--seconds (seconds=) takes a number above 0"),
+        ("--batch-size -1", "--batch-size (batch_size=) takes"),
         ("--sweep", "needs a latency limit"),
         ("--max-p99 5", "Add --sweep"),
         ("--sweep-output out", "Add --sweep"),

@@ -10,10 +10,9 @@ import pytest
 import tensorflow as tf
 
 import finalizer
-from finalizer.check.options import CheckOptions
 from finalizer.release.export import finalize_and_publish
+from finalizer.release.options.shared import ExportOptions
 from finalizer.rewrite import pipeline
-from finalizer.rewrite.options import RewriteOptions
 from finalizer.runtime.protos import saved_model_pb2
 from finalizer.storage.files import copy_folder
 from finalizer.storage.saved_model import open_saved_model
@@ -200,7 +199,7 @@ def test_source_and_destination_in_an_object_store(tmp_path):
 
 def test_a_published_version_carries_its_report(exported, tmp_path):
     version = finalize_and_publish(
-        exported("product"), tmp_path / "base", RewriteOptions(), CheckOptions(server="embedded")
+        exported("product"), tmp_path / "base", ExportOptions(server="embedded")
     )
     with open(os.path.join(version, REPORT_FILE)) as file:
         report = json.load(file)

@@ -258,7 +258,7 @@ def test_an_exporter_keeps_bfloat16_only_if_it_is_faster(speedup, monkeypatch):
         ({"tables": "int8", "within": {"max_drift": 0.1}, "inputs": None}, "real requests"),
         ({"tables": "int8"}, "say how far"),
         ({"tables": "int8", "within": {"drift": 0.1}}, "has no key 'drift'"),
-        ({"tables": "int8", "within": 0.1}, "Pass a dict"),
+        ({"tables": "int8", "within": 0.1}, "takes a dict"),
         ({"tables": "int8", "within": {"max_drift": {"c": 0.1}}}, "no output 'c'"),
         ({"tables": "int8", "within": {"max_drift": 0.1}, "verify": False}, "Drop --no-verify"),
         ({"tables": "int8", "within": {"max_drift": 0.1}, "exact": True}, "--exact forbids"),

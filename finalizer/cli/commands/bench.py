@@ -2,128 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 import finalizer
-from finalizer.cli import common, connection
+from finalizer.cli.common import Call, ImportOption, command
+from finalizer.cli.terminal import bar, console
 from finalizer.measure.speed import summary
-from finalizer.measure.speed.options import DEFAULT_MAX_REQUESTS, DEFAULT_SECONDS
 from finalizer.measure.speed.report import BenchReport, Profile, Sweep, Trial
+from finalizer.release.options.commands import SWEEP_FOLDER, BenchArguments
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_SWEEP_FOLDER = "serving_settings"
 _BARS, _BAR_WIDTH, _SHOWN_TRIALS = 6, 20, 5
 
 
-def bench(
-    context: typer.Context,
-    model: Annotated[str | None, typer.Argument(help="The SavedModel to measure.")] = None,
-    reference: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Measure this model in turn with it.")
-    ] = None,
-    inputs: common.Inputs = None,
-    signature: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The signature to call. [default: serving_default, or the only one]",
-        ),
-    ] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Cut or fill the requests to N rows.")
-    ] = None,
-    clients: Annotated[
-        int | None, typer.Option(metavar="N", help="Also measure with N clients at once.")
-    ] = None,
-    seconds: Annotated[
-        float, typer.Option(help="How long to measure each model, in seconds.")
-    ] = DEFAULT_SECONDS,
-    max_requests: Annotated[
-        int, typer.Option(metavar="N", help="End each measurement after N requests.")
-    ] = DEFAULT_MAX_REQUESTS,
-    profile: Annotated[
-        bool, typer.Option("--profile", help="Show where the time goes, by layer and op.")
-    ] = False,
-    sweep: Annotated[
-        bool, typer.Option("--sweep", help="Find TF Serving's best threads and batching.")
-    ] = False,
-    max_p99: Annotated[
-        float | None, typer.Option(metavar="MS", help="The latency that --sweep must stay under.")
-    ] = None,
-    sweep_output: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FOLDER", help=f"Where --sweep writes its settings. [default: {_SWEEP_FOLDER}]"
-        ),
-    ] = None,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the report as a page with charts.")
-    ] = None,
-    server: Annotated[
-        str,
-        typer.Option(
-            metavar="KIND", help=f"{common.SERVER_HELP} Or the HOST:PORT of a running server."
-        ),
-    ] = "auto",
-    image: Annotated[str | None, typer.Option(help="The container image to serve with.")] = None,
-    model_name: connection.ModelName = None,
-    version: connection.Version = None,
-    label: connection.Label = None,
-    reference_version: Annotated[
-        int | None, typer.Option(metavar="N", help="A running server's version to measure against.")
-    ] = None,
-    timeout: connection.Timeout = None,
-    tls: connection.Tls = False,
-    root_certificates: connection.RootCertificates = None,
-    private_key: connection.PrivateKey = None,
-    certificate_chain: connection.CertificateChain = None,
-    server_name: connection.ServerName = None,
-    tags: common.Tags = None,
-    imports: common.Imports = None,
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
-) -> None:
+@command(BenchArguments, ImportOption)
+def bench(call: Call) -> None:
     """Measure a model's latency, throughput, load time and memory."""
-    with common.command(verbose=verbose, as_json=as_json, imports=imports):
-        try:
-            report = finalizer.bench(
-                model,
-                reference,
-                inputs,
-                server,
-                signature=signature,
-                batch_size=batch_size,
-                clients=clients,
-                seconds=seconds,
-                max_requests=max_requests,
-                profile=profile,
-                sweep=sweep,
-                max_p99_ms=max_p99,
-                sweep_output=_SWEEP_FOLDER if sweep and sweep_output is None else sweep_output,
-                html=html,
-                image=image,
-                tags=tags,
-                imports=imports,
-                model_name=model_name,
-                reference_version=reference_version,
-                **connection.given_connection(context),
-            )
-        except finalizer.CheckError as error:
-            if isinstance(error.report, BenchReport) and not as_json:
-                print_bench_report(error.report)
-            raise
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            print_bench_report(report)
+    given = call.given(BenchArguments)
+    if given.get("sweep"):
+        given.setdefault("sweep_output", SWEEP_FOLDER)
+    with call.showing_failure(BenchReport, print_bench_report):
+        report = finalizer.bench(**given, imports=call.imports)
+    call.show(report, lambda: print_bench_report(report))
 
 
 def print_bench_report(report: BenchReport) -> None:
-    out = common.console()
+    out = console()
     for line in (*summary.verdicts(report), summary.conditions(report)):
         out.print(line, soft_wrap=True)
     _print_table(out, summary.latency_table(report))
@@ -149,13 +55,12 @@ def _print_table(out: Console, rows: summary.Table) -> None:
 
 
 def _print_profile(out: Console, side: str, profile: Profile) -> None:
-    block = "\u2588" if out.encoding.startswith("utf") else "#"
     for title, times in (("layer", profile.layers), ("op", profile.ops)):
         rows = [["ms", "Share", "", f"The {side} by {title}, in a session"]]
         for name, value in summary.largest(times, _BARS):
             share = value / (profile.total_ms or 1)
-            bar = block * round(share * _BAR_WIDTH)
-            rows.append([summary.number(value), f"{share:.0%}", f"{bar:{_BAR_WIDTH}}", name])
+            drawn = bar(round(share * _BAR_WIDTH))
+            rows.append([summary.number(value), f"{share:.0%}", f"{drawn:{_BAR_WIDTH}}", name])
         _print_table(out, rows)
 
 

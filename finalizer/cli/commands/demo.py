@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finalizer.base.progress import log
-from finalizer.cli import common
+from finalizer.check.options import ServerOption
+from finalizer.cli.common import Call, command
+from finalizer.cli.terminal import bar, console
 
 if TYPE_CHECKING:
     from finalizer.demo.run import DemoReport
@@ -20,23 +22,19 @@ if TYPE_CHECKING:
 _BAR_WIDTH = 40
 
 
+@command(ServerOption)
 def demo(
+    call: Call,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep the files in this new or empty folder.")
     ] = None,
-    server: common.Server = "auto",
-    as_json: common.Json = False,
-    verbose: common.Verbose = False,
 ) -> None:
     """Train, export, check and time a small recommender."""
-    with common.command(verbose=verbose, as_json=as_json), _only_the_steps(not verbose):
-        from finalizer.demo.run import run_demo
+    from finalizer.demo.run import run_demo
 
-        report = run_demo(out, server)
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            _print_report(report)
+    with _only_the_steps(not call.verbose):
+        report = run_demo(out, ServerOption.of(call.given(ServerOption)).server)
+    call.show(report, lambda: _print_report(report))
 
 
 @contextlib.contextmanager
@@ -106,15 +104,14 @@ def _print_report(report: DemoReport) -> None:
 
 
 def _section(title: str, *lines: str) -> None:
-    out = common.console()
+    out = console()
     out.print(f"\n{title}", style="bold", soft_wrap=True)
     for line in lines:
         out.print(f"   {line}", soft_wrap=True)
 
 
 def _bar(value: float, largest: float) -> str:
-    block = "█" if common.console().encoding.startswith("utf") else "#"
-    return block * max(1, round(_BAR_WIDTH * value / largest))
+    return bar(max(1, round(_BAR_WIDTH * value / largest)))
 
 
 def _row(heading: str, values: Iterable[float], style: str) -> str:

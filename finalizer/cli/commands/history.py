@@ -7,71 +7,61 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import finalizer
 from finalizer.base.units import size_text
 from finalizer.check.thresholds import OPTION_OF
-from finalizer.cli.common import Imports, Json, Verbose, command, console
+from finalizer.cli.common import Call, ImportOption, command
+from finalizer.cli.terminal import console
 
 if TYPE_CHECKING:
-    from finalizer.release.publishing.history import Version
+    from finalizer.release.publishing.history import VersionsReport
 
 Base = Annotated[str, typer.Argument(help="The folder that holds the versions.")]
 
 
+@command(ImportOption)
 def versions(
+    call: Call,
     export_base: Base,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Do not read the weights against their checksums.")
+        bool, typer.Option("--quick", help="Do not verify the checksums of the weights.")
     ] = False,
-    imports: Imports = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
 ) -> None:
     """List each version with its source, step, check and gate."""
-    with command(verbose=verbose, as_json=as_json, imports=imports):
-        from finalizer.release.publishing import history
-
-        report = history.versions(export_base, quick=quick)
-        if as_json:
-            typer.echo(report.to_json())
-        elif report.versions:
-            _print_versions(report.versions)
-        else:
-            typer.echo(f"{report.base} holds no version.")
+    report = finalizer.versions(export_base, quick=quick)
+    call.show(report, lambda: _print_versions(report))
 
 
+@command(ImportOption)
 def rollback(
+    call: Call,
     export_base: Base,
     to: Annotated[
         int | None,
-        typer.Option(metavar="N", help="The version to go back to. [default: the previous model]"),
+        typer.Option(
+            metavar="N", help="The version to go back to. By default, the previous model."
+        ),
     ] = None,
-    imports: Imports = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
 ) -> None:
     """Publish an earlier version again under a new number. Nothing is deleted."""
-    with command(verbose=verbose, as_json=as_json, imports=imports):
-        from finalizer.release.publishing import history
-
-        report = history.rollback(export_base, to)
-        typer.echo(
-            report.to_json()
-            if as_json
-            else f"Published {report.version}, a copy of version {report.restored}, "
-            f"in place of version {report.replaced}."
-        )
+    report = finalizer.rollback(export_base, to)
+    copy = f"a copy of version {report.restored}, in place of version {report.replaced}"
+    call.show(report, lambda: typer.echo(f"Published {report.version}, {copy}."))
 
 
-def _print_versions(listed: list[Version]) -> None:
+def _print_versions(report: VersionsReport) -> None:
     from rich.table import Table
 
+    if not report.versions:
+        typer.echo(f"{report.base} holds no version.")
+        return
     table = Table(box=None, pad_edge=False)
     for name in ("Version", "Time (UTC)", "Size", "Step", "Check"):
         is_number = name in ("Version", "Size", "Step")
         table.add_column(name, justify="right" if is_number else "left", no_wrap=True)
     table.add_column("Gate", overflow="fold")
     table.add_column("Source", overflow="fold")
-    for each in listed:
+    for each in report.versions:
         notes = [] if each.restores is None else [f"copy of {each.restores}"]
         notes += ["rolled back"] if each.rolled_back else []
         notes += ["cannot load"] if each.loadable is False else []
@@ -86,7 +76,7 @@ def _print_versions(listed: list[Version]) -> None:
             (each.source or "-") + (f" ({', '.join(notes)})" if notes else ""),
         )
     console().print(table)
-    for each in listed:
+    for each in report.versions:
         if each.problem:
             typer.echo(f"Version {each.number}: {each.problem}")
 

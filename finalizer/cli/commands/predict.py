@@ -8,15 +8,9 @@ import typer
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import track
-from finalizer.cli.common import Inputs, Json, Verbose, command
-from finalizer.cli.connection import (
-    CertificateChain,
-    Label,
-    PrivateKey,
-    RootCertificates,
-    ServerName,
-    Tls,
-)
+from finalizer.check.options import InputsOption
+from finalizer.cli.common import Call, command
+from finalizer.release.options.connection import ChannelOptions
 
 if TYPE_CHECKING:
     from finalizer.runtime.meta_graph import Signature
@@ -24,66 +18,48 @@ if TYPE_CHECKING:
     from finalizer.serving.protocol.responses import Prediction
 
 
+@command(InputsOption, ChannelOptions)
 def predict(
+    call: Call,
     address: Annotated[
         str, typer.Argument(metavar="HOST:PORT", help="The server's gRPC address, or unix:PATH.")
     ],
     model_name: Annotated[str, typer.Argument(help="The model's name on that server.")],
-    inputs: Inputs = None,
     signature: Annotated[
         str | None,
-        typer.Option(help="The signature to call. [default: serving_default, or the only one]"),
+        typer.Option(help="The signature to call. By default serving_default, or the only one."),
     ] = None,
     version: Annotated[
         int | None,
         typer.Option(
-            "--version", "--model-version", help="The version to call. [default: the newest]"
+            "--version", "--model-version", help="The version to call. By default, the newest."
         ),
     ] = None,
-    label: Label = None,
     output: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Fetch only this output. Repeatable.")
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to allow each request.")] = 30.0,
     wait: Annotated[float, typer.Option(help="Seconds to wait for the model to load.")] = 0.0,
-    tls: Tls = False,
-    root_certificates: RootCertificates = None,
-    private_key: PrivateKey = None,
-    certificate_chain: CertificateChain = None,
-    server_name: ServerName = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
 ) -> None:
     """Send requests to a running server, and print its answers."""
-    with command(verbose=verbose, as_json=as_json):
-        from finalizer.serving.client import Client
-        from finalizer.serving.predict_report import Answer, PredictReport
+    from finalizer.serving.client import Client
+    from finalizer.serving.predict_report import Answer, PredictReport
 
-        with Client(
-            address,
-            model_name,
-            version=version,
-            label=label,
-            timeout=timeout,
-            tls=tls,
-            root_certificates=root_certificates,
-            private_key=private_key,
-            certificate_chain=certificate_chain,
-            server_name=server_name,
-        ) as client:
-            if wait:
-                client.wait_until_ready(wait)
-            name, requests = _requests(inputs, client.signatures(), signature)
-            predictions = [
-                client.predict(request, name, outputs=output)
-                for request in track(requests, "Predicting")
-            ]
-        if as_json:
-            typer.echo(PredictReport(model_name, name, list(map(Answer.of, predictions))).to_json())
-        else:
-            for number, prediction in enumerate(predictions, 1):
-                typer.echo(f"Request {number}: {model_name}, version {prediction.version}, {name}")
-                _print_outputs(prediction)
+    channel, inputs = call.given(ChannelOptions), call.given(InputsOption).get("inputs")
+    with Client(address, model_name, version=version, timeout=timeout, **channel) as client:
+        if wait:
+            client.wait_until_ready(wait)
+        name, requests = _requests(inputs, client.signatures(), signature)
+        predictions = [
+            client.predict(request, name, outputs=output)
+            for request in track(requests, "Predicting")
+        ]
+    if call.as_json:
+        typer.echo(PredictReport(model_name, name, list(map(Answer.of, predictions))).to_json())
+        return
+    for number, prediction in enumerate(predictions, 1):
+        typer.echo(f"Request {number}: {model_name}, version {prediction.version}, {name}")
+        _print_outputs(prediction)
 
 
 def _requests(

@@ -8,7 +8,8 @@ import typer
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
-from finalizer.cli.common import Imports, Verbose, command
+from finalizer.cli.common import Call, ImportOption, VerboseOption, running
+from finalizer.cli.flags import with_flags
 from finalizer.serving.embedded.flags import flags_help, parse_flags
 
 # Typer cannot read `--flag=false`, so the server's own parser gets those flags.
@@ -20,13 +21,14 @@ It takes these flags of tensorflow_model_server, shown with their defaults:
 """
 
 
-def serve(context: typer.Context, imports: Imports = None, verbose: Verbose = False) -> None:
+@with_flags(ImportOption, VerboseOption)
+def serve(context: typer.Context) -> None:
     try:
         flags = parse_flags(context.args)
     except InputError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(error.exit_status) from None
-    with command(verbose=verbose, imports=imports):
+    with running(Call(context)):
         from finalizer.serving.embedded.manager import serving
 
         with serving(flags) as address:

@@ -3,56 +3,65 @@
 from __future__ import annotations
 
 import math
-import numbers
-from dataclasses import dataclass
 
+from finalizer.base.arguments import above_zero, whole_number
 from finalizer.base.errors import InputError
+from finalizer.base.options import Options, option
 
-DEFAULT_SECONDS, DEFAULT_MAX_REQUESTS = 5.0, 100_000
 MAX_CLIENTS = 256
 LOAD_ROUNDS = 10
 _MAX_SECONDS, _MAX_REQUESTS, _MAX_BATCH = 3600, 10_000_000, 1_000_000
 
 
-@dataclass(frozen=True)
-class BenchOptions:
-    """Validated when made. `seconds` and `max_requests` bound each measurement of each model."""
-
-    signature: str | None = None
-    batch_size: int | None = None
-    clients: int | None = None
-    seconds: float = DEFAULT_SECONDS
-    max_requests: int = DEFAULT_MAX_REQUESTS
-    profile: bool = False
-    sweep: bool = False
-    max_p99_ms: float | None = None
+class BenchOptions(Options):
+    signature: str | None = option(
+        "The signature to call. By default serving_default, or the only one.",
+        default=None,
+        metavar="NAME",
+    )
+    batch_size: int | None = option(
+        "Truncate or repeat each request's rows to this batch size.",
+        default=None,
+        accepts=whole_number(1, _MAX_BATCH),
+        metavar="N",
+    )
+    clients: int | None = option(
+        "Also measure under the load of this many concurrent clients.",
+        default=None,
+        accepts=whole_number(1, MAX_CLIENTS),
+        metavar="N",
+    )
+    seconds: float = option(
+        "How many seconds each measurement of each model lasts.",
+        default=5.0,
+        accepts=above_zero(_MAX_SECONDS),
+    )
+    max_requests: int = option(
+        "End each measurement of each model after this many requests.", default=100_000, metavar="N"
+    )
+    profile: bool = option(
+        "Also measure where the time goes, by layer and by op, in a session.", default=False
+    )
+    sweep: bool = option(
+        "Also search for TF Serving's best thread counts and batching. Needs `max_p99_ms`.",
+        default=False,
+    )
+    max_p99_ms: float | None = option(
+        "The 99th-percentile latency, in milliseconds, that `sweep` must stay under.",
+        default=None,
+        accepts=above_zero(),
+        flag="--max-p99",
+        metavar="MS",
+    )
 
     def __post_init__(self) -> None:
-        if self.clients is not None:
-            _check_count("--clients", self.clients, 1, MAX_CLIENTS)
-        if self.batch_size is not None:
-            _check_count("--batch-size", self.batch_size, 1, _MAX_BATCH)
-        fewest = LOAD_ROUNDS * max(self.clients or 0, 2)
-        _check_count("--max-requests", self.max_requests, fewest, _MAX_REQUESTS)
-        if not _is_positive(self.seconds) or self.seconds > _MAX_SECONDS:
+        super().__post_init__()
+        enough = whole_number(LOAD_ROUNDS * max(self.clients or 0, 2), _MAX_REQUESTS)
+        self.OPTIONS["max_requests"].require(enough, self.max_requests)
+        if self.sweep and self.max_p99_ms in (None, math.inf):
             raise InputError(
-                f"--seconds takes a number above 0, up to {_MAX_SECONDS}, not {self.seconds!r}."
-            )
-        if self.sweep and not _is_positive(self.max_p99_ms):
-            raise InputError(
-                "--sweep needs a latency limit in milliseconds, above 0, such as --max-p99 50 "
+                "--sweep needs a latency limit in milliseconds, such as --max-p99 50 "
                 "(max_p99_ms=50)."
             )
         if not self.sweep and self.max_p99_ms is not None:
             raise InputError("--max-p99 is the limit of a sweep. Add --sweep, or drop it.")
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
-
-
-def _check_count(flag: str, value: object, lowest: int, highest: int) -> None:
-    if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
-        raise InputError(
-            f"{flag} takes a whole number from {lowest} to {highest:,}, not {value!r}."
-        )

@@ -68,7 +68,7 @@ class Gate:
             Comparer(self._staged, checks.inputs, checks.gate, tags=self._tags)
             log.info("%s has no version to compare with, so this one passes the gate.", self._base)
             return None
-        advice = "If the change is meant, publish this version without thresholds."
+        advice = "If the change is intended, publish this version without thresholds."
         try:
             comparer = Comparer(self._against, checks.inputs, checks.gate, tags=self._tags)
             report = comparer.require(self._staged, self._label)

@@ -41,7 +41,7 @@ class Version:
         restores: For a rollback, the version that it is a copy of.
         rolled_back: Whether a rollback has left this model behind.
         problem: What is wrong with its files, if anything.
-        reduced_precision: What it stores or computes narrowly, such as "int8 tables".
+        reduced_precision: What it has in reduced precision, such as "int8 tables".
         loadable: Whether a server can load it and answer from it.
         gate: The gate that it passed: its `thresholds`, the version that it was held `against`,
             the `outputs` with their measures, and those that were `ungated`.
@@ -217,6 +217,6 @@ def _previous(base: str, entries: list[Entry], problem_of: Callable[[str], str |
         if is_earlier and each.original not in rejected and not problem_of(each.path):
             return each
     raise InputError(
-        f"{base} has no earlier model to go back to, other than any that was rolled back or "
-        "cannot load. See `finalizer versions`, and name one with --to."
+        f"{base} has no earlier model to go back to that can load and was not rolled back."
+        " See `finalizer versions`, and name one with --to."
     )

@@ -14,8 +14,9 @@ from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check
 from finalizer.measure.drift.report import CompareReport
 from finalizer.release.loading import can_load, why_unloadable
+from finalizer.release.options.shared import Warmup
 from finalizer.release.publishing.gate import Gate
-from finalizer.release.warmup import Warmup, add_warmup
+from finalizer.release.warmup import add_warmup
 from finalizer.storage.locks import locked
 from finalizer.storage.model_files import fingerprint
 from finalizer.storage.saved_model import Tags

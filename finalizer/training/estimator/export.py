@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from finalizer.base.arguments import takes_arguments
 from finalizer.base.errors import InputError, MismatchError
+from finalizer.base.options import takes
 from finalizer.base.progress import log
-from finalizer.check.options import CheckOptions
 from finalizer.measure.drift.report import CompareReport
 from finalizer.release.export import finalize_and_publish
-from finalizer.release.warmup import Warmup
-from finalizer.rewrite.options import RewriteOptions
 from finalizer.runtime.session import error_text
 from finalizer.storage.checkpoint_copies import private_copy
 from finalizer.storage.checkpoint_state import (
@@ -25,53 +20,22 @@ from finalizer.storage.checkpoint_state import (
     resolve_checkpoint,
 )
 from finalizer.storage.checkpoints import CheckpointReader, stored_step
-from finalizer.storage.files import PathLike, as_path, remove_tree, temporary_folder
-from finalizer.storage.versioning.versions import check_export_base, check_keep
-from finalizer.training.estimator.availability import require_estimator
+from finalizer.storage.files import as_path, remove_tree, temporary_folder
+from finalizer.storage.versioning.versions import check_export_base
+from finalizer.training.estimator.arguments import ExportArguments
 from finalizer.training.estimator.kept_checkpoints import KeptCheckpoints
 from finalizer.training.estimator.reference_export import read_expressions_in_place
 from finalizer.training.estimator.use_cache import build_spec
-from finalizer.training.export_options import (
-    existing_extra_files,
-    export_options,
-    extra_files,
-    require_inputs,
-    require_server,
-)
 from finalizer.training.v1.declare.declared import Declarations, declarations_of
 from finalizer.training.v1.internals import saved_objects
 
 
-def export_estimator(
-    estimator: Any,
-    export_base: PathLike,
-    serving_input_receiver_fn: Callable[[], Any],
-    *,
-    checkpoint_path: PathLike | None = None,
-    assets_extra: Mapping[str, PathLike] | None = None,
-    exports_to_keep: int | None = None,
-    inputs: Any = None,
-    server: str = "auto",
-    verify: bool = True,
-    **options: Any,
-) -> str:
+@takes(ExportArguments)
+def export_estimator(given: ExportArguments) -> str:
     """Publishes a finalized, checked export of one of an Estimator's checkpoints.
 
     The declared tensors are recomputed from that checkpoint, and the served answers are compared
-    with those of the uncached graph.
-
-    Args:
-        estimator: A trained `tf.estimator.Estimator`.
-        export_base: The folder of numbered versions.
-        serving_input_receiver_fn: A function that returns a `ServingInputReceiver`.
-        checkpoint_path: A prefix or a model folder. By default the latest checkpoint.
-        assets_extra: `{name in assets.extra: source file}`.
-        exports_to_keep: Delete older versions beyond this many. None keeps all.
-        inputs, server, verify: As for `finalize`.
-        **options: `exact`, `force`, `forbid`, `max_growth_bytes`, `images`, `tolerances`,
-            `tables`, `products`, `within`, `tune` and `tune_seconds`, as for `finalize`.
-            The thresholds and `kinds` of `compare`, as a gate against the version in
-            service. `warmup`, as for `publish`.
+    with those of the uncached graph. The thresholds are a gate against the version in service.
 
     Returns:
         The new version's folder.
@@ -82,45 +46,21 @@ def export_estimator(
             `MismatchError` if the answers differ.
         FinalizerError: This TensorFlow has no tf.estimator.
     """
-    require_estimator("export_estimator")
-    check_arguments(serving_input_receiver_fn, assets_extra, exports_to_keep)
-    return export_checkpoint(
-        estimator,
-        as_path(export_base),
-        serving_input_receiver_fn,
-        checkpoint_path,
-        assets_extra,
-        *export_options(inputs, server, verify, options),
-        keep=exports_to_keep,
-        warmup=options.get("warmup", True),
-        is_final=True,
-    )
+    return export_checkpoint(given, is_final=True)
 
 
-def export_checkpoint(
-    estimator: Any,
-    base: str,
-    receiver_fn: Callable[[], Any],
-    checkpoint_path: PathLike | None,
-    assets_extra: Mapping[str, PathLike] | None,
-    rewriting: RewriteOptions,
-    checks: CheckOptions | None,
-    *,
-    keep: int | None,
-    warmup: Warmup,
-    is_final: bool,
-) -> str:
+def export_checkpoint(given: ExportArguments, *, is_final: bool) -> str:
     """Unless `is_final`, training goes on, so a checkpoint that fails the gate is not kept."""
+    estimator, base, path = given.estimator, as_path(given.export_base), given.checkpoint_path
     if not isinstance(estimator, tf.compat.v1.estimator.Estimator):
         raise InputError(
             f"export_estimator takes a tf.estimator.Estimator, got {type(estimator).__name__}. "
             "For a Keras model or a tf.Module, use finalizer.export_model."
         )
     check_export_base(base)
-    require_server(checks)
-    require_inputs(checks)
-    extras = existing_extra_files(assets_extra)
-    prefix = resolve_checkpoint(estimator.model_dir if checkpoint_path is None else checkpoint_path)
+    given.require_server_and_inputs()
+    given.require_extra_files()
+    prefix = resolve_checkpoint(estimator.model_dir if path is None else path)
 
     with temporary_folder(f"<export of {prefix}>") as scratch:
         checkpoint = private_copy(prefix, os.path.join(scratch, "checkpoint"))
@@ -128,7 +68,7 @@ def export_checkpoint(
         def export(name: str, caching: bool) -> tuple[str, Declarations]:
             folder = os.path.join(scratch, name)
             try:
-                return _export(estimator, receiver_fn, checkpoint, folder, extras, caching)
+                return _export(given, checkpoint, folder, caching)
             except (ValueError, tf.errors.OpError) as error:
                 if not (cause := _session_error_behind(error)):
                     raise  # A fault in the model's own Python code keeps its traceback.
@@ -143,20 +83,17 @@ def export_checkpoint(
             reference, live = export("reference", caching=False)
             read_expressions_in_place(reference, live)
         step = stored_step(checkpoint)
-        kept = KeptCheckpoints(base, is_gated=bool(checks and checks.gate))
+        kept = KeptCheckpoints(base, is_gated=bool(given.thresholds))
         if not kept:
             remove_tree(os.path.dirname(checkpoint))
         keys = declarations.keys()
-        rewriting = dataclasses.replace(rewriting, declared=(*keys.precompute, *keys.run_at_end))
         try:
             version = finalize_and_publish(
                 source,
                 base,
-                rewriting,
-                checks,
+                given,
                 reference=reference,
-                keep=keep,
-                warmup=warmup,
+                declared=(*keys.precompute, *keys.run_at_end),
                 made_from=canonical_path(prefix),
                 step=step,
             )
@@ -171,15 +108,10 @@ def export_checkpoint(
 
 
 def _export(
-    estimator: Any,
-    receiver_fn: Callable[[], Any],
-    checkpoint: str,
-    folder: str,
-    assets_extra: Mapping[str, str],
-    caching: bool,
+    given: ExportArguments, checkpoint: str, folder: str, caching: bool
 ) -> tuple[str, Declarations]:
     """A stock export of the wrapped model function, and what that function declared."""
-    declared = []
+    estimator, declared = given.estimator, []
 
     def model_fn(features: Any, labels: Any, mode: str, config: Any) -> Any:
         spec = build_spec(
@@ -194,7 +126,10 @@ def _export(
 
     wrapper = tf.estimator.Estimator(model_fn, config=estimator.config)
     exported = wrapper.export_saved_model(
-        folder, receiver_fn, assets_extra=dict(assets_extra), checkpoint_path=checkpoint
+        folder,
+        given.serving_input_receiver_fn,
+        assets_extra=given.extra_files(),
+        checkpoint_path=checkpoint,
     )
     return as_path(exported), declared[-1]
 
@@ -219,18 +154,3 @@ def _session_error_behind(error: BaseException | None) -> tf.errors.OpError | No
             found = error
         error = error.__context__
     return found
-
-
-def check_arguments(
-    receiver_fn: object,
-    assets_extra: Mapping[str, PathLike] | None,
-    keep: object,
-) -> None:
-    if not takes_arguments(receiver_fn, 0):
-        raise InputError(
-            "serving_input_receiver_fn must be a function of no arguments that returns a "
-            f"ServingInputReceiver, got {type(receiver_fn).__name__}. "
-            "Pass the function without calling it."
-        )
-    check_keep(keep, "exports_to_keep")
-    extra_files(assets_extra)

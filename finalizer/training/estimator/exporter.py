@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from finalizer.base.errors import InputError, MismatchError
+from finalizer.base.options import init_takes
 from finalizer.base.progress import log
 from finalizer.measure.drift.report import CompareReport
 from finalizer.storage.checkpoint_state import (
@@ -21,14 +21,9 @@ from finalizer.storage.checkpoint_state import (
 from finalizer.storage.files import PathLike, as_path
 from finalizer.training.chief import runs_exporters
 from finalizer.training.estimator import best_export
-from finalizer.training.estimator.availability import HAS_ESTIMATOR, require_estimator
-from finalizer.training.estimator.export import check_arguments, export_checkpoint
-from finalizer.training.export_options import (
-    export_options,
-    require_inputs,
-    require_server,
-    warn_of_absent_extra_files,
-)
+from finalizer.training.estimator.arguments import ExportArguments, ExporterArguments
+from finalizer.training.estimator.availability import HAS_ESTIMATOR
+from finalizer.training.estimator.export import export_checkpoint
 
 _Exporter: Any = tf.estimator.Exporter if HAS_ESTIMATOR else object
 
@@ -36,50 +31,23 @@ _Exporter: Any = tf.estimator.Exporter if HAS_ESTIMATOR else object
 class FinalizeExporter(_Exporter):
     """A `tf.estimator.Exporter` that runs `export_estimator` after each evaluation.
 
-    Args:
-        name: The export base is MODEL_DIR/export/NAME.
-        compare_fn: If given, export only when `compare_fn(best_eval_result, current_eval_result)`
-            is true.
-        serving_input_receiver_fn, assets_extra, exports_to_keep, inputs, server, verify, **options:
-            As for `export_estimator`.
-
     Raises:
         InputError: An argument cannot be used.
         CheckError: The named server or image is not available.
         FinalizerError: This TensorFlow has no tf.estimator.
     """
 
-    def __init__(
-        self,
-        name: str,
-        serving_input_receiver_fn: Callable[[], Any],
-        *,
-        assets_extra: Mapping[str, PathLike] | None = None,
-        exports_to_keep: int | None = None,
-        compare_fn: best_export.CompareFn | None = None,
-        inputs: Any = None,
-        server: str = "auto",
-        verify: bool = True,
-        **options: Any,
-    ) -> None:
-        require_estimator("FinalizeExporter")
-        if not isinstance(name, str) or not name:
-            raise InputError(f"FinalizeExporter needs a name for its folder, got {name!r}.")
-        check_arguments(serving_input_receiver_fn, assets_extra, exports_to_keep)
-        self._rewriting, self._checks = export_options(inputs, server, verify, options)
+    @init_takes(ExporterArguments)
+    def __init__(self, given: ExporterArguments) -> None:
         if runs_exporters():  # The other tasks' machines need neither the server nor the files.
-            require_server(self._checks)
-            require_inputs(self._checks)
-            warn_of_absent_extra_files(assets_extra)
-        self._name = name
-        self._receiver_fn = serving_input_receiver_fn
-        self._assets_extra = dict(assets_extra or {})
+            given.require_server_and_inputs()
+            given.warn_of_absent_extra_files()
+        self._given, compare_fn = given, given.compare_fn
         self._is_better = None if compare_fn is None else best_export.as_positional(compare_fn)
-        self._keep, self._warmup = exports_to_keep, options.get("warmup", True)
 
     @property
     def name(self) -> str:
-        return self._name
+        return self._given.name
 
     def export(
         self,
@@ -95,24 +63,20 @@ class FinalizeExporter(_Exporter):
             log.info("Not exporting %s: it is no better than the last export.", checkpoint_path)
             return None
         with tempfile.TemporaryDirectory(prefix="finalizer-") as scratch:
-            extras = dict(self._assets_extra)
+            extras = self._given.extra_files()
             if self._is_better and eval_result:
                 record = os.path.join(scratch, best_export.EVALUATION_FILE)
                 best_export.write_evaluation(record, eval_result)
                 extras[best_export.EVALUATION_FILE] = record
+            arguments = self._given.to(
+                ExportArguments,
+                estimator=estimator,
+                export_base=export_path,
+                checkpoint_path=checkpoint_path,
+                assets_extra=extras,
+            )
             try:
-                return export_checkpoint(
-                    estimator,
-                    as_path(export_path),
-                    self._receiver_fn,
-                    checkpoint_path,
-                    extras,
-                    self._rewriting,
-                    self._checks,
-                    keep=self._keep,
-                    warmup=self._warmup,
-                    is_final=is_the_final_export,
-                )
+                return export_checkpoint(arguments, is_final=is_the_final_export)
             except MismatchError as error:
                 if is_the_final_export or not isinstance(error.report, CompareReport):
                     raise

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.errors import CheckError, InputError
-from finalizer.storage.files import PathLike
+from finalizer.base.options import init_takes
 from finalizer.training.keras import internals
+from finalizer.training.keras.arguments import CallbackArguments
 from finalizer.training.keras.export import ModelExport
 from finalizer.training.keras.parts import plain
 from finalizer.training.keras.requirements import check_backend
@@ -24,50 +24,17 @@ class FinalizeCallback(internals.Callback):
     Wherever it stands among the callbacks, it runs after all of them. Once `fit` has returned,
     `export_path` is the version folder and `checkpoint_path` the final checkpoint.
 
-    Args:
-        export_base: The folder of numbered versions.
-        input_signature, signatures, checkpoint_dir, save_checkpoint, is_chief: As for
-            `export_model`.
-        assets_extra, exports_to_keep, inputs, server, verify, **options: As for `export_model`.
-
     Raises:
         InputError: An argument cannot be used. What depends on the model or on this machine is
             raised when training begins.
         CheckError: From `fit`: the named server is absent, training diverged, or the check failed.
     """
 
-    def __init__(
-        self,
-        export_base: PathLike,
-        *,
-        input_signature: Any = None,
-        signatures: Any = None,
-        checkpoint_dir: PathLike | None = None,
-        save_checkpoint: bool = True,
-        assets_extra: Mapping[str, PathLike] | None = None,
-        exports_to_keep: int | None = None,
-        is_chief: bool | None = None,
-        inputs: Any = None,
-        server: str = "auto",
-        verify: bool = True,
-        **options: Any,
-    ) -> None:
+    @init_takes(CallbackArguments)
+    def __init__(self, given: CallbackArguments) -> None:
         super().__init__()
         check_backend()
-        self._export = ModelExport(
-            export_base=export_base,
-            input_signature=input_signature,
-            signatures=signatures,
-            checkpoint_dir=checkpoint_dir,
-            save_checkpoint=save_checkpoint,
-            assets_extra=assets_extra,
-            exports_to_keep=exports_to_keep,
-            is_chief=is_chief,
-            inputs=inputs,
-            server=server,
-            verify=verify,
-            options=options,
-        )
+        self._export = ModelExport(given)
         self._batch_spec: Any = None
         self._awaits_first_batch = False
         self.export_path: str | None = None

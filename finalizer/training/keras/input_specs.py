@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
+from finalizer.base.walk import walk
 from finalizer.training.keras import jax_inputs
 from finalizer.training.keras.internals import IS_KERAS_3, build_shapes, declared_inputs
 from finalizer.training.keras.parts import parts_of, runs_on_jax
 
+_MOVES = ("Identity", "Reshape", "StridedSlice", "Squeeze", "ExpandDims", "Unpack")
 _ADVICE = "Pass input_signature=[tf.TensorSpec(shape, dtype, name)], one entry for each argument."
 
 
@@ -142,14 +144,14 @@ def _inputs_read_as_ids(model: Any, specs: list[Any]) -> list[bool]:
 
 def _casts_of(tensor: tf.Tensor) -> list[tf.DType | None]:
     """For each use of the values, the type that they are cast to, or None for another use."""
-    found, pending = [], list(tensor.consumers())
-    while pending:
-        op = pending.pop()
-        if op.type in ("Identity", "Reshape", "StridedSlice", "Squeeze", "ExpandDims", "Unpack"):
-            pending += (user for output in op.outputs for user in output.consumers())
-        elif op.type not in ("Shape", "NotEqual"):  # An embedding's mask compares with zero.
-            found.append(op.outputs[0].dtype if op.type == "Cast" else None)
-    return found
+    users = walk(
+        tensor.consumers(),
+        lambda op: [user for output in op.outputs for user in output.consumers()],
+        stop=lambda op: op.type not in _MOVES,
+    )
+    ignored = (*_MOVES, "Shape", "NotEqual")  # An embedding's mask compares with zero.
+    uses = [op for op in users if op.type not in ignored]
+    return [op.outputs[0].dtype if op.type == "Cast" else None for op in uses]
 
 
 def _any_batch(specs: list[Any]) -> list[Any]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from finalizer.base.walk import post_order
 from finalizer.training.keras.internals import BACKEND, IS_KERAS_3, Trackable
 
 
@@ -28,26 +29,33 @@ def plain(value: Any) -> Any:
     return value.value if IS_KERAS_3 and isinstance(value, tf.keras.Variable) else value
 
 
-def parts_of(model: object, *, stop_at: tuple[type, ...] = ()) -> Iterator[Any]:
+def parts_of(model: object, *, stop_at: tuple[type, ...] = ()) -> list[Any]:
     """Every object that the model's attributes lead to, once, but for what only training uses.
 
     TensorFlow's own tracking would not do: it misses what a Keras 3 layer keeps in a list.
     """
     training_only = (tf.keras.optimizers.Optimizer, tf.keras.metrics.Metric)
-    seen, pending = {}, [model]
-    while pending:
-        part = plain(pending.pop())
-        if id(part) in seen or isinstance(part, training_only) or _is_optimizer(part):
-            continue
-        seen[id(part)] = part
-        if isinstance(part, Mapping):
-            pending += reversed(list(part.values()))
-        elif isinstance(part, list | tuple | set):
-            pending += reversed(list(part))
-        elif isinstance(part, Trackable | tf.keras.layers.Layer):
-            yield part
-            if not isinstance(part, (tf.Variable, *stop_at)):
-                pending += reversed(list(getattr(part, "__dict__", {}).values()))
+    objects, parts = {}, []
+
+    def ids(values: Iterable[Any]) -> list[int]:
+        """The walk needs hashable items, which lists and variables are not."""
+        objects.update(found := {id(each): each for each in map(plain, values)})
+        return list(found)
+
+    def inside(key: int) -> list[int]:
+        part = objects[key]
+        if isinstance(part, training_only) or _is_optimizer(part):
+            return []
+        if isinstance(part, Mapping | list | tuple | set):
+            return ids(part.values() if isinstance(part, Mapping) else part)
+        if not isinstance(part, Trackable | tf.keras.layers.Layer):
+            return []
+        parts.append(part)  # On the way down: checkpoint files are numbered in this order.
+        is_leaf = isinstance(part, (tf.Variable, *stop_at))
+        return [] if is_leaf else ids(getattr(part, "__dict__", {}).values())
+
+    list(post_order(ids([model]), inside))
+    return parts
 
 
 def _is_optimizer(value: object) -> bool:

@@ -44,7 +44,7 @@ class _Holder:
     """Gives `root` what the signatures need, and no optimizer slot or unused weight."""
 
     def __init__(self, model: Any) -> None:
-        parts = list(parts_of(model))
+        parts = parts_of(model)
         self._variables = [part for part in parts if isinstance(part, tf.Variable)]
         self._held: set[int] = set()
         self.root = tf.Module()

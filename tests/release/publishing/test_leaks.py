@@ -14,7 +14,7 @@ from finalizer.serving.protocol.codec import decode
 from finalizer.storage.files import list_files
 from finalizer.storage.model_files import own_files
 from finalizer.storage.versioning.version_record import REPORT_FILE
-from tests.release.test_publish import warmup_of
+from tests.release.publishing.test_publish import warmup_of
 from tests.small_models import example, save_graph, save_module, spec, weights
 
 v1 = tf.compat.v1

@@ -10,7 +10,7 @@ import finalizer
 from finalizer import InputError, publish, rollback, versions
 from finalizer.release.publishing import history
 from finalizer.storage.versioning.version_record import RECORD_FILE, record_check
-from tests.release.test_publish import contents, names
+from tests.release.publishing.test_publish import contents, names
 
 MODELS = ["product", "counter", "nothing_to_cache"]
 

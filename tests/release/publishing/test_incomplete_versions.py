@@ -12,8 +12,8 @@ import tensorflow as tf
 from finalizer import Client, InputError, MismatchError, RequestError, publish, rollback, versions
 from finalizer.release import loading
 from finalizer.storage.versioning.version_record import RECORD_FILE
-from tests.release.broken_uploads import BREAKS
-from tests.release.test_gate import GATE, numbers, scaled
+from tests.release.publishing.broken_uploads import BREAKS
+from tests.release.publishing.test_gate import GATE, numbers, scaled
 from tests.serving.behaviour.harness import Exited, Runtime
 from tests.small_models import ROWS, save_graph
 

@@ -17,8 +17,8 @@ import finalizer
 from finalizer.release.publishing import publish as publishing
 from finalizer.release.publishing.gate import Gate
 from finalizer.storage.versioning.version_record import RECORD_FILE
-from tests.release.broken_uploads import BREAKS
-from tests.release.test_gate import numbers, scaled
+from tests.release.publishing.broken_uploads import BREAKS
+from tests.release.publishing.test_gate import numbers, scaled
 from tests.small_models import FACTORS, ROWS
 from tests.training.low_rank import answer
 

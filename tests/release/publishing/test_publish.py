@@ -145,7 +145,7 @@ def test_retention_in_an_object_store_tells_1_from_10(exported):
         ("other", {}, "SavedModel itself"),
         ("other/saved_model.pb", {}, "is a file"),
         ("base", {"warmup": "real"}, "Give them with --inputs"),
-        ("base", {"warmup": "no"}, "warmup must be"),
+        ("base", {"warmup": "no"}, "warmup takes True, False"),
         ("base", {"keep": 0}, "1 or more"),
         ("base", {"server": "127.0.0.1:1"}, "only `verify`"),
         ("base", {"verify": False, "inputs": ROWS}, "for the check"),
