@@ -131,7 +131,8 @@ def _declared(kind: type[Options]) -> dict[str, Option]:
         if "option" in each.metadata and each.name in inspect.get_annotations(kind):
             details = vars(found[each.name]) if each.name in found else {}
             details = {"flag": f"--{each.name.replace('_', '-')}", **details}
-            details |= {"name": each.name, "type": each.type, "kw_only": each.kw_only}
+            text = each.type if isinstance(each.type, str) else inspect.formatannotation(each.type)
+            details |= {"name": each.name, "type": text, "kw_only": each.kw_only}
             details["default"] = Option.default if each.default is MISSING else each.default
             found[each.name] = Option(**details | each.metadata["option"])
     positional = [each.name for each in dataclasses.fields(kind) if not each.kw_only]
@@ -182,7 +183,7 @@ def _with_arguments(docstring: str, kind: type[Options]) -> str:
     entries = (f"{name}: {each.help} {each.in_python}" for name, each in kind.OPTIONS.items())
     wrapper = textwrap.TextWrapper(92, initial_indent=" " * 4, subsequent_indent=" " * 8)
     summary, returns, rest = docstring.partition("\n\nReturns:")
-    return "\n".join([summary, "", "Args:", *map(wrapper.fill, entries)]).lstrip() + returns + rest
+    return "\n".join([summary, "", "Args:", *map(wrapper.fill, entries)]) + returns + rest
 
 
 def _refuse_unknown(kind: type[Options], values: Mapping[str, Any]) -> None:

@@ -62,7 +62,7 @@ def test_everything_that_rewrites_takes_every_option_of_a_rewrite(name):
 
 @pytest.mark.parametrize("name", [*REWRITERS, "inspect", "verify", "publish", "compare", "bench"])
 def test_a_mistyped_keyword_is_refused_with_the_nearest(name):
-    with pytest.raises(InputError, match="Unknown option 'imputs'. Did you mean 'inputs'"):
+    with pytest.raises(InputError, match=r"Unknown option 'imputs'\. Did you mean 'inputs'"):
         getattr(finalizer, name)(imputs=None)
 
 

@@ -70,7 +70,7 @@ def _moved_rows(report: CompareReport) -> Iterator[str]:
     moved = [output for output in report.outputs if output.moved_most]
     moved.sort(key=lambda output: all(each.passed for each in output.measures.values()))
     for output in moved[:_SHOWN_OUTPUTS]:
-        yield f"Rows that changed most in {_label(output, report)}, by {next(iter(output.measures))}:"
+        yield f"Largest changes in {_label(output, report)}, by {next(iter(output.measures))}:"
         for row in output.moved_most[:_SHOWN_ROWS]:
             yield f"  {row.value:<7.4g} request {row.request}, row {row.row}: {row.inputs}"
             yield f"  {'':7} {row.reference} -> {row.model}"

@@ -39,6 +39,7 @@ class FinalizeExporter(_Exporter):
 
     @init_takes(ExporterArguments)
     def __init__(self, given: ExporterArguments) -> None:
+        """Refuses bad arguments now, before any training."""
         if runs_exporters():  # The other tasks' machines need neither the server nor the files.
             given.require_server_and_inputs()
             given.warn_of_absent_extra_files()

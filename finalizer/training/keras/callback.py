@@ -32,6 +32,7 @@ class FinalizeCallback(internals.Callback):
 
     @init_takes(CallbackArguments)
     def __init__(self, given: CallbackArguments) -> None:
+        """Refuses bad arguments now, before any training."""
         super().__init__()
         check_backend()
         self._export = ModelExport(given)
