@@ -6,13 +6,15 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from finalizer.graph import lookups, ops
+from finalizer.graph import ops
 from finalizer.graph.dataflow import Dataflow, Use, Value
 from finalizer.graph.ir import Node
-from finalizer.inputs.synthetic.hints import HintFinder
+from finalizer.graph.ops.known import indices_of
+from finalizer.inputs.synthetic.hints import HintFinder, indexed_axis
 from finalizer.runtime.session import Array
 
 
@@ -44,16 +46,16 @@ class Choice:
 def lookup_at(finder: HintFinder, use: Use) -> tuple[int, Choice] | None:
     """If the node reads some rows of one of its inputs: which input, and the choice of rows."""
     flow, node = finder.flow, use.node
-    if lookups.takes_row_ids(node.op):
-        axis, rows = lookups.indexed_axis(flow, use)
+    if node.op in ops.ROW_GATHERS:
+        axis, rows = indexed_axis(flow, use)
         return 0, Choice((use.input(1),), np.asarray, rows, axis)
-    if node.op in lookups.ND_GATHERS:
+    if node.op in ops.ND_GATHERS:
         depth = flow.dimension(use.input(1), -1) or 1
         sizes = [flow.dimension(use.input(0), axis) or 0 for axis in range(depth)]
         return 0, Choice(
             (use.input(1),), functools.partial(_cells, sizes), math.prod(sizes) or None
         )
-    if node.op in lookups.SLICES:
+    if node.op in ops.SLICES:
         shape = flow.shape(use.input(0))
         axis = next((axis for axis, size in enumerate(shape) if size != 1), 0)
         rows = shape[axis] if shape and min(shape) > 0 else None
@@ -77,21 +79,13 @@ def _sliced(node: Node, shape: list[int], axis: int, bounds: Array) -> Array:
     if not shape or min(shape) <= 0:
         return np.zeros(0)
     rows = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
-    index: list[object] = []
-    for position, (begin, end, *stride) in enumerate(bounds.T.tolist()):
-        masks = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-        flags = {name for name in masks if (node.attr(f"{name}_mask") or 0) >> position & 1}
-        if node.op == "Slice":
-            index.append(slice(begin, None if end < 0 else begin + end))
-        elif flags & {"ellipsis", "new_axis"}:
-            index.append(... if "ellipsis" in flags else None)
-        elif "shrink_axis" in flags:
-            index.append(slice(begin, begin + 1 or None))
-        else:
-            index.append(
-                slice(None if "begin" in flags else begin, None if "end" in flags else end, *stride)
-            )
-    return np.unique(np.broadcast_to(rows, shape)[tuple(index)])  # type: ignore[arg-type]
+    if node.op == "Slice":
+        index: Any = [slice(at, None if size < 0 else at + size) for at, size in bounds.T.tolist()]
+    else:
+        index = indices_of(node, len(shape), *bounds.tolist()) or [slice(0)]
+    # A shrunk axis stays, so that an index out of range picks nothing.
+    index = [slice(each, each + 1 or None) if isinstance(each, int) else each for each in index]
+    return np.unique(np.broadcast_to(rows, shape)[tuple(index)])
 
 
 class _Positions:
@@ -102,10 +96,10 @@ class _Positions:
         return np.array([self._positions.get(key, -1) for key in keys.ravel().tolist()])
 
 
-def _one_hot_ids(flow: Dataflow, product: Use) -> Value | None:
-    if any(map(product.node.attr, ("transpose_a", "transpose_b", "adj_x", "adj_y"))):
+def _one_hot_ids(flow: Dataflow, matmul: Use) -> Value | None:
+    if any(map(matmul.node.attr, ("transpose_a", "transpose_b", "adj_x", "adj_y"))):
         return None
-    value = flow.origin(product.input(0))
+    value = flow.origin(matmul.input(0))
     while (node := flow.node(value)).op in ("Cast", "Reshape"):
         value = flow.origin(Value(value.stack, node.inputs[0]))
     return Value(value.stack, node.inputs[0]) if node.op == "OneHot" else None
@@ -119,7 +113,7 @@ def branch_at(flow: Dataflow, value: Value) -> tuple[Choice, list[Value | None]]
         sides += flow.copied_from(value)
         picked_by = functools.partial(_case, len(sides)) if "Case" in node.op else _if
         return (Choice((use.input(0),), picked_by, len(sides)), sides) if sides else None
-    if node.op in ("Select", "SelectV2"):
+    if node.op in ops.SELECTS:
         return Choice((use.input(0),), np.logical_not, 2), [use.input(1), use.input(2)]
     if node.op in ("Switch", "RefSwitch") and flow.node(use.input(1)).op != "LoopCond":
         sides += [use.input(0) if port == value.tensor.output else None for port in (0, 1)]

@@ -8,20 +8,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from finalizer.base.walk import walk
 from finalizer.check.coverage.choices import Choice, branch_at, lookup_at
-from finalizer.graph import lookups
+from finalizer.graph import ops
 from finalizer.graph.dataflow import Use, Value, stored_shape
-from finalizer.graph.ops import SHAPE_READERS, resource_key
+from finalizer.graph.ir import Node
+from finalizer.graph.ops.records import Change, Kind, handed_on
 from finalizer.inputs.synthetic.hints import HintFinder
 from finalizer.runtime.meta_graph import VARIABLE_OPS, Signature
 
 _SMALLEST_CONSTANT = 8  # Elements. Smaller ones are shapes, axes and the like.
-_READ_NO_VALUES = SHAPE_READERS | {"ZerosLike", "OnesLike", "LookupTableSizeV2"}
-_MOVE_ROWS = {
-    *(*lookups.GATHERS, *lookups.ND_GATHERS, *lookups.SLICES),
-    *("ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Reshape", "Transpose", "Tile", "Einsum"),
-    *("Pad", "PadV2", "ReverseV2", "Roll", "DynamicStitch", "ParallelDynamicStitch"),
-}
+_KEEP_ROWS = ops.named(Kind.IN_PLACE | Kind.RELAY | Kind.VIEW) - {"Reshape"}
 
 
 class Weight(NamedTuple):
@@ -46,23 +43,28 @@ class _Edge:
     side: tuple[Choice, int] | None = None
 
 
+_State = tuple[Value, Choice | None, bool]  # A value, and the fields of a Read that leads to it.
+
+
+def _moves_rows(node: Node) -> bool:
+    rearranges = node.op not in _KEEP_ROWS and handed_on(node, 0, Change.NONE, Change.PADDED)
+    return bool(rearranges or node.op == "Einsum" or node.attr("transpose_a"))
+
+
 class Reach:
     """`lookups` are by the op's output. They and `branches` are those with weights behind them."""
 
     def __init__(self, finder: HintFinder, signature: Signature) -> None:
-        self._finder, self._flow = finder, finder.flow
-        self._outputs = {k: self._flow.value(p.tensor) for k, p in signature.outputs.items()}
-        self._fed = {self._flow.value(port.tensor) for port in signature.inputs.values()}
+        self._finder = finder
+        flow = self._flow = finder.flow
+        self._outputs = {k: flow.value(p.tensor) for k, p in signature.outputs.items()}
+        self._fed = {flow.value(port.tensor) for port in signature.inputs.values()}
         self._edges: dict[Value, list[_Edge]] = {}
         self._weights: dict[Value, Weight] = {}
         self._branches: dict[tuple[object, ...], Choice] = {}
-        pending = [
-            each for each in self._outputs.values() if each.tensor.node in finder.flow.graph.nodes
-        ]
-        while pending:
-            if (value := pending.pop()) not in self._edges:
-                self._edges[value] = [] if value in self._fed else self._edges_into(value)
-                pending += [edge.source for edge in self._edges[value]]
+        starts = [each for each in self._outputs.values() if each.tensor.node in flow.graph.nodes]
+        for value in walk(starts, lambda each: (edge.source for edge in self._edges[each])):
+            self._edges[value] = [] if value in self._fed else self._edges_into(value)
         self._from_request = self._computed_from(self._fed, by_shape_too=True)
         self._from_weights = self._computed_from(self._weights, by_shape_too=False)
         self.lookups = dict(self._mark_lookups())
@@ -76,28 +78,23 @@ class Reach:
 
     def reads(self, outputs: Iterable[str], *, as_seen: bool) -> set[Read]:
         """With `as_seen`, only through the sides of branches that a request has taken."""
-        found, visited = set(), set()
-        pending: list[tuple[Value, Choice | None, bool]]
-        pending = [(self._outputs[key], None, True) for key in outputs]
-        while pending:
-            value, lookup, keeps_rows = state = pending.pop()
-            if state in visited or value not in self._from_weights:
-                continue
-            visited.add(state)
-            if value in self._weights:
-                found.add(Read(self._weights[value], lookup, keeps_rows))
+
+        def behind(state: _State) -> Iterator[_State]:
+            value, lookup, keeps_rows = state
             node = self._flow.node(value)
             for position, edge in enumerate(self._edges[value]):
                 if as_seen and edge.side and not edge.side[0].seen[edge.side[1]]:
                     continue
                 if lookup is None:
-                    pending.append((edge.source, edge.lookup, True))
+                    yield edge.source, edge.lookup, True
                 elif "MatMul" in node.op and position == 1:  # Each row is multiplied by all of it.
-                    pending.append((edge.source, None, True))
+                    yield edge.source, None, True
                 else:
-                    moves = node.op in _MOVE_ROWS or node.attr("transpose_a")
-                    pending.append((edge.source, lookup, keeps_rows and not moves))
-        return found
+                    yield edge.source, lookup, keeps_rows and not _moves_rows(node)
+
+        starts: list[_State] = [(self._outputs[key], None, True) for key in outputs]
+        states = walk(starts, behind, lambda state: state[0] not in self._from_weights)
+        return {Read(self._weights[s[0]], *s[1:]) for s in states if s[0] in self._weights}
 
     def _edges_into(self, value: Value) -> list[_Edge]:
         flow, node = self._flow, self._flow.node(value)
@@ -110,7 +107,9 @@ class Reach:
             return list(map(_Edge, copied))
         use = Use(value.stack, node, 0)
         if node.op in VARIABLE_OPS:
-            self._weights[value] = Weight(resource_key(node)[2], tuple(stored_shape(node.proto)))
+            self._weights[value] = Weight(
+                ops.resource_key(node)[2], tuple(stored_shape(node.proto))
+            )
         elif (
             node.op == "Const"
             and math.prod(shape := stored_shape(node.proto)) >= _SMALLEST_CONSTANT
@@ -123,15 +122,10 @@ class Reach:
     def _computed_from(self, roots: Iterable[Value], *, by_shape_too: bool) -> set[Value]:
         users = defaultdict(list)
         for value, edges in self._edges.items():
-            if by_shape_too or self._flow.node(value).op not in _READ_NO_VALUES:
+            if by_shape_too or ops.of(self._flow.node(value).op).reads_values:
                 for edge in edges:
                     users[edge.source].append(value)
-        found, pending = set(), list(roots)
-        while pending:
-            if (value := pending.pop()) not in found:
-                found.add(value)
-                pending += users[value]
-        return found
+        return set(walk(roots, users.__getitem__))
 
     def _mark_lookups(self) -> Iterator[tuple[Value, Choice]]:
         """Those in a table that no request changes, by rows that are not always the same."""

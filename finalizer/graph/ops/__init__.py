@@ -15,8 +15,9 @@ import tensorflow as tf
 from finalizer.graph.ir import Graph, Node
 from finalizer.graph.ops import creation, elementwise, indexing, layout, linear, reductions, state  # noqa: F401
 from finalizer.graph.ops.linear import einsum_terms as einsum_terms
-from finalizer.graph.ops.records import Kind, named
+from finalizer.graph.ops.records import Kind
 from finalizer.graph.ops.records import dims_of as dims_of
+from finalizer.graph.ops.records import named as named
 from finalizer.graph.ops.records import of as of
 from finalizer.runtime import effects
 from finalizer.runtime.meta_graph import CALL_OPS, called_functions
@@ -46,6 +47,7 @@ REPEATERS, SHAPE_READERS = named(Kind.REPEATER), named(Kind.SHAPE_READER)
 FINDS = named(Kind.TABLE_LOOKUP)
 # Their second input holds ids along one axis of their first.
 ROW_GATHERS = named(Kind.GATHER | Kind.SEGMENT_GATHER)
+ND_GATHERS, SLICES = named(Kind.ND_GATHER), named(Kind.SLICE)
 
 _IMPURE_THOUGH_STATELESS = (
     effects.PYTHON_OPS
@@ -113,13 +115,12 @@ def only_computes(graph: Graph, node: Node) -> bool:
     """Whether the node, given inputs and resources that never change, always gives the same."""
     if node.role == PURE_MODULE:
         return True
-    functions, protos = graph.functions, [node.proto]
-    if runs_functions(node.op, functions):
-        protos += [each for function in graph.functions_used([node]) for each in function.node_def]
+    functions = graph.functions
+    inside = graph.nodes_inside(node) if runs_functions(node.op, functions) else []
     return all(
         (is_pure(each.op) or each.op in READS or runs_functions(each.op, functions))
-        and not is_compiled(each, functions)
-        for each in protos
+        and not is_compiled(each.proto, functions)
+        for each in (node, *inside)
     )
 
 

@@ -23,6 +23,7 @@ from finalizer.graph.ops.records import (
     define,
     inputs,
     never,
+    unchanged,
 )
 
 
@@ -136,7 +137,7 @@ define("StringToHashBucket StringToHashBucketFast StringToHashBucketStrong", PER
 define("AsString", PER_ELEMENT, rounding=Rounding.STEP, **_CONVERTS)
 define("StringToNumber", _CHECKS, **_CONVERTS)
 define("CheckNumerics", _CHECKS, hands_on=inputs(1))
-define("StringLower StringUpper StringStrip DecodeBase64", axes=_broadcast, **_CONVERTS)
+define("StringLower StringUpper StringStrip DecodeBase64", axes=unchanged, **_CONVERTS)
 define("StaticRegexReplace RegexReplace", axes=_same_shape, **_CONVERTS)
 define("StringSplit StringSplitV2", hands_on=inputs(1, to=1), change=Change.CONVERTED)
 

@@ -24,7 +24,9 @@ from finalizer.graph.ops.records import (
 )
 
 
-def _gather(at: Site) -> Axes:
+def _gather(at: Site) -> Axes | None:
+    if not at.rank():  # A variable's handle, unless the caller gives it the variable's dims.
+        return None
     table, ids, batch = unchanged(at), along(at.rank(1), 1), at.node.attr("batch_dims") or 0
     batch += len(ids) if batch < 0 else 0
     axis = at.axis(2, len(table)) if at.node.op == "GatherV2" else batch
@@ -98,7 +100,7 @@ define(
 )
 define("Gather", _GATHER, Kind.GATHER, axes=_gather)
 define("GatherNd", _GATHER, Kind.ND_GATHER)
-define("ResourceGather", _READS_A_PART, Kind.GATHER, hands_on=inputs(1))
+define("ResourceGather", _READS_A_PART, Kind.GATHER, axes=_gather, hands_on=inputs(1))
 define("ResourceGatherNd", _READS_A_PART, Kind.ND_GATHER, hands_on=inputs(1))
 define("RaggedGather TensorListGather TensorArrayGatherV3", _READS_A_PART)
 

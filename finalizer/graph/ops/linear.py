@@ -36,10 +36,11 @@ def _summed_axes(node: Node) -> tuple[int, int]:
 
 
 def _matmul(at: Site) -> Axes | None:
-    if min(ranks := [at.rank(0), at.rank(1)]) < 2:
+    ranks = [2, 2] if at.node.op == "MatMul" else [at.rank(0), at.rank(1)]
+    if min(ranks) < 2:
         return None
     kept = (Along(((i, ranks[i] - 3 - axis),)) for i, axis in enumerate(_summed_axes(at.node)))
-    return [*aligned(ranks, skipped=2), *kept]
+    return [*aligned(ranks, skipped=2, broadcasts=at.node.op != "BatchMatMul"), *kept]
 
 
 def _matmul_contracts(at: Site) -> Sequence[Along]:

@@ -16,8 +16,7 @@ define("ReadVariableOp Switch RefSwitch Enter RefEnter Exit NextIteration", _REL
 define("Merge", _RELAY, hands_on=inputs(None, to=0))
 define("PlaceholderWithDefault", _RELAY, axes=unchanged)  # Unless it is fed.
 
-define("LookupTableFind", also=Kind.IN_PLACE | Kind.TABLE_LOOKUP)
-define("LookupTableFindV2", also=Kind.IN_PLACE | Kind.TABLE_LOOKUP, axes=_find)
+define("LookupTableFind LookupTableFindV2", also=Kind.IN_PLACE | Kind.TABLE_LOOKUP, axes=_find)
 define("LookupTableSizeV2", reads_values=False)
 
 define("TensorListFromTensor TensorListGetItem", hands_on=inputs(1), change=Change.CONVERTED)

@@ -2,51 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from finalizer.graph import lookups
+from finalizer.base.walk import walk
+from finalizer.graph import attributes, ops
 from finalizer.graph.dataflow import Dataflow, Use, Value
 from finalizer.graph.ir import Node
+from finalizer.graph.ops.records import OPAQUE, Change, handed_on
 from finalizer.inputs.synthetic.vocabularies import Vocabularies, Vocabulary
 from finalizer.storage.saved_model import SavedModel
 
-_ANY = -1
-
-
-def _routes(ops: str, position: int, port: int) -> dict[str, tuple[int, int]]:
-    return dict.fromkeys(ops.split(), (position, port))
-
-
-# Ops that hand values on as they are, or scaled and shifted: (the input that goes in, the output).
-_HANDS_ON = (
-    _routes(
-        "Cast Reshape Squeeze ExpandDims StridedSlice Slice Transpose Tile Unique UniqueV2 Gather "
-        "GatherV2 GatherNd EnsureShape StopGradient PlaceholderWithDefault Pad PadV2 ReverseV2 "
-        "FloorMod FloorDiv Mod RealDiv Floor Round Abs ClipByValue StringLower StringUpper "
-        "StringStrip StaticRegexReplace RegexReplace DecodeBase64 AsString StringToNumber "
-        "TensorListFromTensor TensorListGetItem",
-        0,
-        0,
-    )
-    | _routes("ConcatV2 Pack Add AddV2 Sub Mul Maximum Minimum Select SelectV2 Merge", _ANY, 0)
-    | _routes("Unpack SplitV DynamicPartition Switch", 0, _ANY)
-    | _routes("Split", 1, _ANY)
-    | _routes("StringSplit StringSplitV2", 0, 1)
-    | _routes("SparseFillEmptyRows SparseReorder", 1, 1)
-    | _routes("RaggedTensorToTensor", 1, 0)
-    | _routes("SparseToDense TensorArrayScatterV3 TensorArrayReadV3", 2, 0)
-)
 _PARSERS = ("ParseExample", "ParseSingleExample", "ParseSequenceExample", "ParseSingleSequence")
 _DECODERS = (
     *("DecodeJpeg", "DecodeAndCropJpeg", "ExtractJpegShape"),
     *("DecodePng", "DecodeImage", "DecodeWav"),
 )
-# Ops that count or encode ids: (the input with the ids, the input with their number).
-_ENCODERS = {"OneHot": (0, 1), "Bincount": (0, 1), "DenseBincount": (0, 1)} | {
-    "RaggedBincount": (1, 2),
-    "SparseBincount": (1, 3),
-}
 _LAYER_RANKS = {
     "MatMul": 2,
     "BatchMatMulV2": 2,
@@ -102,29 +74,30 @@ class HintFinder:
         return self._hints[start]
 
     def _trace(self, hints: Hints, start: Value, first_path: Path) -> None:
-        seen, pending = {start}, [(start, first_path)]
-        while pending:
-            value, path = pending.pop()
+        paths = {start: first_path}
+
+        def follow(value: Value) -> Iterator[Value]:
+            path = paths[value]
             for use in self.flow.uses(value):
                 self._note(hints, use, path)
-                position, port = _HANDS_ON.get(use.node.op, (None, 0))
-                if position not in (use.position, _ANY):
+                if not (outputs := _outputs_holding(use)):
                     continue
-                ports = range(_output_count(use.node)) if port == _ANY else [port]
-                outputs, onward = [use.output(each) for each in ports], self._after(use, path)
                 if use.node.op == "DynamicPartition":
                     self._note_shards(hints, outputs)
                     continue
+                onward = self._after(use, path)
                 for column, output in self._columns(use, outputs) if path.is_whole else ():
                     self._trace(hints.columns.setdefault(column, Hints()), output, onward)
-                pending += [(output, onward) for output in outputs if output not in seen]
-                seen.update(outputs)
+                paths.update((each, onward) for each in outputs if each not in paths)
+                yield from outputs
+
+        list(walk([start], follow))
 
     def _after(self, use: Use, path: Path) -> Path:
         op = use.node.op
         if op in ("FloorMod", "Mod"):  # Any run of ids that is long enough goes all the way round.
             return replace(path, scale=min(abs(path.scale), 1), offset=0)
-        if op not in ("Add", "AddV2", "Sub", "Mul", "FloorDiv", "RealDiv"):
+        if ops.of(op).change is not Change.SCALED:
             return replace(path, is_whole=path.is_whole and op == "Cast")
         other = use.input(1 - use.position)
         if (number := self._scalar(other)) is None:
@@ -204,19 +177,28 @@ class HintFinder:
 
     def _rows_indexed(self, hints: Hints, use: Use, path: Path) -> int | None:
         op, flow = use.node.op, self.flow
-        if op in _ENCODERS and use.position == _ENCODERS[op][0]:
-            return max(0, int(self._scalar(use.input(_ENCODERS[op][1])) or 0))
+        if (encodes := ops.of(op).encodes) and use.position == encodes.ids:
+            return max(0, int(self._scalar(use.input(encodes.size)) or 0))
         if use.position != 1:
             return None
-        if op in lookups.ND_GATHERS:
+        if op in ops.ND_GATHERS:
             depth = flow.dimension(use.input(1), -1) or 1
             sizes = [flow.dimension(use.input(0), axis) or 0 for axis in range(depth)]
             for column, size in enumerate(sizes if path.is_whole and all(sizes) else ()):
                 hints.columns.setdefault(column, Hints()).ids.append(Ids(size, path))
             hints.ids += [Ids(size, path) for size in sizes[1:] if size]
             return sizes[0]
-        return lookups.indexed_axis(flow, use).rows if lookups.takes_row_ids(op) else None
+        return indexed_axis(flow, use)[1] if op in ops.ROW_GATHERS else None
 
 
-def _output_count(node: Node) -> int:
-    return node.attr("num") or node.attr("num_split") or node.attr("num_partitions") or 2
+def indexed_axis(flow: Dataflow, use: Use) -> tuple[int, int | None]:
+    """For one of `ops.ROW_GATHERS`: which axis of the table, and its size if that is known."""
+    node = use.node
+    axis = flow.constant(use.input(2)) if node.op == "GatherV2" else node.attr("batch_dims") or 0
+    return (0, None) if axis is None else (int(axis), flow.dimension(use.input(0), int(axis)))
+
+
+def _outputs_holding(use: Use) -> list[Value]:
+    node = use.node
+    ports = range(0 if ops.of(node.op) is OPAQUE else len(attributes.outputs(node.proto, {})))
+    return [use.output(port) for port in ports if use.position in handed_on(node, port, *Change)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.release.refresh.id_spaces.ids import FINDS, POINTWISE, SELECTS, feeding, moved_into
+from finalizer.release.refresh.id_spaces.ids import POINTWISE, feeding, moved_into
 from finalizer.rewrite.load import Model, Stored
 from finalizer.runtime.meta_graph import VARIABLE_OPS
 from finalizer.runtime.private import create_op
@@ -139,7 +139,7 @@ class Evaluator:
 
     def _add(self, node: Node, inputs: list[Any]) -> Any:
         attrs = {key: value for key, value in node.proto.attr.items() if key[0] != "_"}
-        op = "SelectV2" if node.op in SELECTS else node.op  # The older one does not broadcast.
+        op = "SelectV2" if node.op in ops.SELECTS else node.op  # The older one does not broadcast.
         return create_op(self._session.graph, op, inputs, "copy", attrs)
 
     def carry(self, values: Array, start: Tensor, end: Tensor) -> Array | None:
@@ -160,11 +160,10 @@ class Evaluator:
 
     def _carried(self, tensor: Tensor, reached: Mapping[Tensor, Any]) -> Any:
         node, sources = self.graph[tensor], moved_into(self.graph, tensor)
-        if not sources and node.op in POINTWISE:
+        if node.op in ops.SELECTS or (not sources and node.op in POINTWISE):
             inputs = [reached[t] if t in reached else self._uniform(t) for t in node.inputs]
             if all(each is not None for each in inputs):
                 return self._add(node, inputs).outputs[0]
-            sources = list(node.inputs[1:]) if node.op in SELECTS else []
         return next((reached[each] for each in sources if each in reached), None)
 
     def _uniform(self, tensor: Tensor) -> Any:
@@ -175,7 +174,7 @@ class Evaluator:
                 return None
             tensor = sources[0]
         if graph.dtype(tensor) == tf.resource or any(
-            user.op in FINDS and index == 0 for user, index in graph.uses(tensor)
+            user.op in ops.FINDS and index == 0 for user, index in graph.uses(tensor)
         ):
             return self._copy(tensor)
         if (value := self.value(tensor)).size != 1:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import RECORDS
 from finalizer.graph.shape_values import integers_in
 from finalizer.release.refresh.change import Change, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
@@ -21,12 +22,11 @@ from finalizer.release.refresh.id_spaces.spaces import Space
 from finalizer.release.refresh.resizing import Resized
 from finalizer.runtime.session import Array
 
-_BOUNDS = ids.CLIPS | {"Less", "LessEqual", "Greater", "GreaterEqual"}
-_BOUNDS |= {"FloorMod", "Mod", "TruncateMod"}
-_TAKES_A_COUNT = frozenset(
-    {"OneHot", "ScatterNd", "Range", "UnsortedSegmentSum", "SequenceMask"}
-    | {"Bincount", "DenseBincount", "SparseBincount", "RaggedBincount"}
+_BOUNDS = frozenset(
+    {"Minimum", "Maximum", "ClipByValue", "Less", "LessEqual", "Greater", "GreaterEqual"}
+    | {"FloorMod", "Mod", "TruncateMod"}
 )
+_TAKES_A_COUNT = {"ScatterNd", "Range", *(op for op, record in RECORDS.items() if record.encodes)}
 _DIVISIONS = frozenset({"RealDiv", "Div", "DivNoNan"})
 
 
@@ -79,7 +79,7 @@ def refuse_fixed_ids(change: Change, space: Space) -> None:
 def _holders(change: Change, space: Space) -> dict[Tensor, None]:
     """The tensors that hold the space's ids, or something that they are computed from."""
     graph, catalogue = change.catalogue.graph, change.catalogue
-    finds = {n: catalogue.table_of(n) for n in graph.order() if n.op in ids.FINDS}
+    finds = {n: catalogue.table_of(n) for n in graph.order() if n.op in ops.FINDS}
     made = [n.tensor for n, table in finds.items() if table in space.members and table.axis]
     found = [tensor for use in (*space.uses, *space.indirect) for tensor in use.trail]
     if space.indirect:  # The other operand of a cross holds another space's ids.
@@ -103,7 +103,7 @@ def _operands(
         maker.op in ids.POINTWISE - ops.COPIES - {"Cast"}
         or maker.op in _TAKES_A_COUNT | ids.CROSSES
     ):
-        inputs = maker.inputs[2:] if maker.op in ids.FINDS else maker.inputs
+        inputs = maker.inputs[2:] if maker.op in ops.FINDS else maker.inputs
         yield from ((maker, each) for each in inputs)
     is_number = ids.constant_behind(graph, tensor) is not None
     for user, index in graph.uses(tensor):
@@ -112,7 +112,7 @@ def _operands(
             is_used = "Gather" in user.op and index == 1
             if is_used or (is_moved and user.tensor in held and user.op not in ops.COPIES):
                 yield user, tensor
-        elif user.op in (ids.POINTWISE - ids.FINDS) | _TAKES_A_COUNT:
+        elif user.op in (ids.POINTWISE - ops.FINDS) | _TAKES_A_COUNT:
             yield from ((user, each) for each in user.inputs if each != tensor)
 
 
@@ -157,9 +157,8 @@ def _refuse_offsets(graph: Graph, space: Space) -> None:
 def _refuse_in_functions(graph: Graph, call: Node, sizes: Collection[int]) -> None:
     """A loop or a branch is not followed, so any such number in it counts."""
     stale = [number for size in sizes for number in (size - 1, size) if number > 1]
-    for function in graph.functions_used([call]):
-        for node in (Node.from_proto(each) for each in function.node_def if each.op == "Const"):
-            dtype, proto = node.attr("dtype"), node.attr("value")
-            is_number = dtype.is_integer or (dtype.is_floating and not proto.tensor_shape.dim)
-            if is_number and np.isin(stale, tf.make_ndarray(proto).astype(float)).any():
-                raise SizeFixedError(node, f"holds the old size, inside {call.label}")
+    for node in (each for each in graph.nodes_inside(call) if each.op == "Const"):
+        dtype, proto = node.attr("dtype"), node.attr("value")
+        is_number = dtype.is_integer or (dtype.is_floating and not proto.tensor_shape.dim)
+        if is_number and np.isin(stale, tf.make_ndarray(proto).astype(float)).any():
+            raise SizeFixedError(node, f"holds the old size, inside {call.label}")

@@ -24,7 +24,7 @@ def forget_sizes(nodes: Iterable[Any], functions: Iterable[Any], sizes: Collecti
     for proto in nodes:
         forget_in_attrs(proto.attr, sizes)
     for function in functions:
-        for each in (function, *function.arg_attr.values(), *function.node_def):
+        for each in (function, *function.arg_attr.values(), *meta.nodes_of(function)):
             forget_in_attrs(each.attr, sizes)
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             for handle in argument.handle_data:

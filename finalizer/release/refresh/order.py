@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from finalizer.graph import ops
 from finalizer.release.refresh.change import Change, Conflict, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
 from finalizer.release.refresh.id_spaces.members import (
@@ -176,7 +177,7 @@ def _refuse_moved_constants(change: Change, space: Space, leader: _Versions) -> 
         for tensor, (shift, _) in use.trail.items():
             tests = [user for user, _ in graph.uses(tensor) if user.op in ("Equal", "NotEqual")]
             named = [(user, each) for user in tests for each in user.inputs if each != tensor]
-            if (maker := graph[tensor]).op in ids.FINDS:
+            if (maker := graph[tensor]).op in ops.FINDS:
                 named.append((maker, maker.inputs[2]))
             for node, operand in named if shift is not None else ():
                 value = ids.constant_behind(graph, operand)
@@ -184,7 +185,7 @@ def _refuse_moved_constants(change: Change, space: Space, leader: _Versions) -> 
                     continue
                 start = space.places[use.target] + (shift or 0)
                 for at in np.flatnonzero(np.isin(old, value + start)):
-                    is_chosen = node.op not in ids.FINDS and old[at] != start
+                    is_chosen = node.op not in ops.FINDS and old[at] != start
                     if is_chosen or _SPECIAL_WORD.fullmatch(leader.entry(old[at])):
                         raise SizeFixedError(
                             node,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Tensor
 from finalizer.release.refresh.change import Change, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
@@ -24,7 +25,7 @@ def refuse_wrong_rows(change: Change, space: Space) -> None:
             continue
         for tensor, (shift, _) in use.trail.items():
             node = graph[tensor]
-            table = change.catalogue.table_of(node) if node.op in ids.FINDS else None
+            table = change.catalogue.table_of(node) if node.op in ops.FINDS else None
             if table and table in space.members and table.kind == "vocabulary":
                 if resized or change.is_replaced(table):
                     _run_words(change, table, _behind_moves(graph, node.inputs[1]), use, rows)
@@ -58,7 +59,7 @@ def _behind_moves(graph: Graph, tensor: Tensor) -> Tensor:
 def _is_given(change: Change, tensor: Tensor, use: Use) -> bool:
     """Whether ids enter here, from a request or from a ranking."""
     graph, dtype = change.catalogue.graph, change.catalogue.graph.dtype(tensor)
-    if any(graph[each].op in ids.FINDS for each in use.trail) or ids.made_of(graph, tensor):
+    if any(graph[each].op in ops.FINDS for each in use.trail) or ids.made_of(graph, tensor):
         return False
     return (dtype.is_integer or dtype.is_floating) and not change.before.is_fixed(tensor)
 

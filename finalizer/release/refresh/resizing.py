@@ -36,9 +36,7 @@ from finalizer.runtime import meta_graph as meta
 from finalizer.runtime.meta_graph import VARIABLE_OPS, signatures_of
 
 # As Keras 3 writes it: where(ids < 0, ids + rows, ids).
-_WRAP = op(
-    {"Select", "SelectV2"}, op("Less", "ids", constant(0)), op(ops.ADDS, "ids", "rows"), "ids"
-)
+_WRAP = op(ops.SELECTS, op("Less", "ids", constant(0)), op(ops.ADDS, "ids", "rows"), "ids")
 
 
 @dataclass(frozen=True)
@@ -177,7 +175,7 @@ class Resizing:
     def _apply_edits(self, graph_def: Any) -> None:
         graph = self._model.graph
         variables = {ops.resource_key(graph[name]): graph[name].origin for name in self._shapes}
-        bodies = {each.signature.name: each.node_def for each in graph_def.library.function}
+        bodies = {each.signature.name: meta.nodes_of(each) for each in graph_def.library.function}
         for function, nodes in {"": graph_def.node, **bodies}.items():
             for proto in nodes:
                 origin = (function, proto.name)

@@ -8,25 +8,16 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from finalizer.base.walk import post_order
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
-from finalizer.graph.dimensions import product, quotient
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.known import Site
 from finalizer.graph.patterns import match, op
 from finalizer.rewrite import guards
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
 
-_MAY_OVERFLOW = {"Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Rsqrt", "Sqrt", "Pow", "RealDiv"}
-_KEEP_FINITE = frozenset().union(
-    ops.ELEMENTWISE - _MAY_OVERFLOW - {"FloorDiv", "FloorMod", "DivNoNan"},
-    ops.VIEWS - {"IdentityN"},
-    ops.MATMULS | ops.CONVOLUTIONS | ops.BATCH_NORMS | ops.REPEATERS,
-    {"Einsum", "BiasAdd", "AddN", "Sum", "EuclideanNorm", "Softmax", "MaxPool", "AvgPool"},
-    {"ConcatV2", "Pack", "Transpose", "Pad", "Slice", "StridedSlice", "GatherV2", "Select"},
-    {"Split", "SplitV", "Unpack", "DenseBincount", "ResizeBilinear", "ResizeNearestNeighbor"},
-    {f"SparseSegment{each}WithNumSegments" for each in ("Sum", "Mean", "SqrtN")},
-)
 _MOVED_AS_BITS = op("Bitcast", op("Transpose", op("Bitcast", "x"), ...))
 _MOST_DOUBTS = 16  # Beyond this, one test of the result is cheaper.
 
@@ -42,15 +33,11 @@ class Finiteness:
 
     def doubts(self, tensor: Tensor) -> frozenset[Tensor]:
         """Empty if the tensor is finite in every request."""
-        pending = [tensor]
-        while pending:
-            sources = self._sources(last := pending[-1])
-            if missing := [each for each in sources or () if each not in self._doubts]:
-                pending += missing
-                continue
-            found = frozenset[Tensor]().union(*(self._doubts[each] for each in sources or ()))
+        for each in post_order([tensor], lambda t: self._sources(t) or (), self._doubts):
+            sources = self._sources(each)
+            found = frozenset[Tensor]().union(*(self._doubts[t] for t in sources or ()))
             is_doubted = sources is None or len(found) > _MOST_DOUBTS
-            self._doubts[pending.pop()] = frozenset({last}) if is_doubted else found
+            self._doubts[each] = frozenset({each}) if is_doubted else found
         return self._doubts[tensor]
 
     def test(self, build: Builder, doubts: frozenset[Tensor]) -> Tensor:
@@ -74,18 +61,10 @@ class Finiteness:
         return list(node.inputs) if self._keeps_finite(node) else None
 
     def _keeps_finite(self, node: Node) -> bool:
-        shapes = self._workspace.shapes
-        if node.op in ("Mean", "Max", "Min"):  # Not over no values.
-            before, after = shapes.dims(node.inputs[0]), shapes.dims(node.tensor)
-            count = before and after is not None and quotient(product(before), product(after))
-            return isinstance(count, int) and count > 0
-        if node.op in ("RealDiv", "Pow"):
-            power = self._graph.constant_value(node.inputs[1])
-            is_cube = power is not None and power.tolist() in (2, 3)
-            return is_cube if node.op == "Pow" else self._workspace.is_fixed(node.inputs[1])
-        if node.op == "Cast":
-            return node.attr("SrcT") != tf.float64
-        return node.op in _KEEP_FINITE or node.role in (STAYS_FINITE, guards.OPAQUE)
+        if node.op == "RealDiv":
+            return self._workspace.is_fixed(node.inputs[1])
+        is_marked = node.role in (STAYS_FINITE, guards.OPAQUE)
+        return is_marked or ops.of(node.op).keeps_finite(Site(self._workspace.shapes, node))
 
     def _is_infinite_literal(self, tensor: Tensor) -> bool:
         """Such as the -inf of a mask."""

@@ -4,35 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.records import Change, handed_on
 from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.passes.columns.vocabularies import FROM_FILE, filler_of
 from finalizer.rewrite.workspace import Workspace
 
-HASHES = frozenset({"StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong"})
-SELECTS = frozenset({"Select", "SelectV2"})
-_MOVERS = (ops.VIEWS - {"IdentityN"}) | {"Tile", "Gather", "GatherV2", "GatherNd", "Transpose"}
-# Each takes its extremes where both operands take theirs.
-_MONOTONIC: dict[str, Callable[[float, float], float]] = {
-    **dict.fromkeys(ops.ADDS, operator.add),
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Minimum": min,
-    "Maximum": max,
-    "Less": operator.lt,
-    "LessEqual": operator.le,
-    "LogicalAnd": min,
-    "LogicalOr": max,
-    "Greater": operator.gt,
-    "GreaterEqual": operator.ge,
-}
+HASHES, SELECTS = ops.HASHES, ops.SELECTS
 _LINE_NUMBER = -1  # The `value_index` of a vocabulary file whose ids are its line numbers.
 _MOST_LINES = 2**48
 _DEEPEST = 32
@@ -89,19 +72,19 @@ class IdRanges:
             return Bounds(0, node.attr("num_buckets") - 1)
         if node.op == "Bucketize":
             return Bounds(0, len(node.attr("boundaries")))
-        if node.op in _MOVERS or (node.op == "Cast" and node.attr("DstT") != tf.bool):
+        if node.op == "Cast" and node.attr("DstT") != tf.bool:
             return self.of(node.inputs[0])
-        if node.op == "Fill":
-            return self.of(node.inputs[1])
         if node.op in SELECTS:
             condition, yes, no = node.inputs
             return _union(self._given(yes, condition, True), self._given(no, condition, False))
         if node.op in ("LookupTableFindV2", "LookupTableSizeV2"):
             return self._from_vocabulary(node)
-        if node.op in _MONOTONIC or node.op in ("FloorMod", "FloorDiv", "Range"):
+        if ops.of(node.op).at_extremes or node.op in ("FloorMod", "FloorDiv", "Range"):
             return self._from_arithmetic(node)
-        sizes = integers_in(self._workspace.shapes, tensor)
-        return Bounds(min(sizes), max(sizes)) if sizes else None
+        if sizes := integers_in(self._workspace.shapes, tensor):
+            return Bounds(min(sizes), max(sizes))
+        moved = handed_on(node, tensor.output, Change.NONE) if ops.is_pure(node.op) else ()
+        return _union(*(self.of(node.inputs[each]) for each in moved)) if moved else None
 
     def _from_arithmetic(self, node: Node) -> Bounds | None:
         first, second, *step = map(self.of, node.inputs)
@@ -109,8 +92,8 @@ class IdRanges:
             return None
         if node.op == "Range":
             return Bounds(first.low, second.high - 1) if step[0].low > 0 else None
-        if node.op in _MONOTONIC:
-            ends = [int(_MONOTONIC[node.op](*pair)) for pair in itertools.product(first, second)]
+        if apply := ops.of(node.op).at_extremes:
+            ends = [int(apply(*pair)) for pair in itertools.product(first, second)]
             return Bounds(min(ends), max(ends))
         if (divisor := second.value) is None or divisor <= 0:
             return None

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from finalizer.graph import attributes, ops
+from finalizer.base.walk import walk
+from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node
+from finalizer.graph.ops.records import Rounding
 from finalizer.graph.patterns import constant, either, match, op, tensor_where
 from finalizer.runtime.session import Array
 
 _ORDERINGS = frozenset({"Greater", "GreaterEqual", "Less", "LessEqual"})
-# One unit in the last place of a float input can move their result by a whole step.
-_STEPS = frozenset(
-    {"Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod"}
-    | {"Equal", "NotEqual", "Unique", "UniqueV2", "UniqueWithCounts", "AsString", "Bitcast"}
-    | {"Bucketize", "BoostedTreesBucketize", "LowerBound", "UpperBound", "HistogramFixedWidth"}
-    | {*_ORDERINGS, "ApproximateEqual", "Sign", "Where"}
-)
-_STEP_WORDS = ("FakeQuant", "Quantize")
-_IGNORE_VALUES = ops.SHAPE_READERS | {"ZerosLike", "OnesLike", "IsNan", "IsFinite", "IsInf"}
+_QUANTISER_WORDS = ("FakeQuant", "Quantize")
 _FRACTION_BITS = 4
 
 
@@ -38,16 +31,14 @@ def steps_reached(graph: Graph) -> dict[str, str]:
 def extend_backwards(
     graph: Graph, reached: dict[str, str], names: Iterable[str], step: str
 ) -> None:
-    pending = list(names)
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached[name] = step
-            pending += _float_sources(graph, graph[name])
+    for name in list(walk(names, lambda n: _float_sources(graph, graph[n]), reached.__contains__)):
+        reached.setdefault(name, step)
 
 
 def _float_sources(graph: Graph, node: Node) -> list[str]:
     """A list or a variable may carry floats, so those count too."""
-    if node.op in _IGNORE_VALUES:
+    record = ops.of(node.op)
+    if not record.reads_values or record.rounding is Rounding.IGNORED:
         return []
     return [
         tensor.node
@@ -58,15 +49,15 @@ def _float_sources(graph: Graph, node: Node) -> list[str]:
 
 def _step_in(graph: Graph, node: Node) -> str | None:
     """A call counts as a step if its function holds one."""
-    if _is_step(node.proto) and not _only_bends(graph, node):
-        kind = "a cast to integer" if node.op == "Cast" else node.op
-        return f"{kind} at {node.label}"
-    for function in (
-        graph.functions_used([node]) if ops.runs_functions(node.op, graph.functions) else ()
-    ):
-        for proto in filter(_is_step, function.node_def):
-            return f"{proto.op} in {node.label}"
-    return None
+    if _is_step(node) and not _only_bends(graph, node):
+        return f"{_step_name(node)} at {node.label}"
+    inside = graph.nodes_inside(node) if ops.runs_functions(node.op, graph.functions) else ()
+    steps = (f"{_step_name(each)} inside {node.label}" for each in inside if _is_step(each))
+    return next(steps, None)
+
+
+def _step_name(node: Node) -> str:
+    return "a cast to integer" if node.op == "Cast" else node.op
 
 
 def _only_bends(graph: Graph, node: Node) -> bool:
@@ -81,20 +72,19 @@ def _only_bends(graph: Graph, node: Node) -> bool:
     return all(match(graph, choice, user.tensor) for user in graph.users(node.name))
 
 
-def _is_step(proto: Any) -> bool:
-    if proto.op == "Cast":
-        before, after = (attributes.read(proto, name) for name in ("SrcT", "DstT"))
-        return before.is_floating and (after.is_integer or after == tf.bool)
-    if proto.op in _STEPS:
-        dtype = attributes.read(proto, "T")
-        return dtype is None or dtype.is_floating
-    return any(word in proto.op for word in _STEP_WORDS)
+def _is_step(node: Node) -> bool:
+    if node.op == "Cast":
+        after = node.attr("DstT")
+        return node.attr("SrcT").is_floating and (after.is_integer or after == tf.bool)
+    if ops.of(node.op).rounding is Rounding.STEP:
+        return node.attr("T") is None or node.attr("T").is_floating
+    return any(word in node.op for word in _QUANTISER_WORDS)
 
 
 def why_cancels_exactly(kernel: Array, output_axes: tuple[int, ...]) -> str | None:
     """A reason if some output of the kernel can be exact on inputs far larger than itself.
 
-    That takes weights that sum to zero, or whose products need no rounding, as in `x[0] - x[1]`.
+    That takes weights that sum to zero, or that multiply without rounding, as in `x[0] - x[1]`.
     Any other kernel rounds at the size of its inputs, whether it is regrouped or not.
     """
     summed = tuple(axis for axis in range(kernel.ndim) if axis not in output_axes)

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from finalizer.graph import ops
+from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.known import Site, answer
+from finalizer.graph.ops.records import Along, Kind, axes_of
 from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
-from finalizer.release.refresh.id_spaces.ids import POINTWISE, is_opaque, moved_into
-
-_GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"})
-_RANKINGS = {"TopKV2": 1, "ApproxTopK": 1, "ArgMax": 0, "ArgMin": 0, "Multinomial": 0}
+from finalizer.release.refresh.id_spaces.ids import is_opaque, moved_into
 
 
 class Axis(NamedTuple):
@@ -61,17 +61,13 @@ def _number(shapes: Shapes, tensor: Tensor) -> int:
 
 def lookups_at(shapes: Shapes, node: Node) -> Iterator[Lookup]:
     op, inputs = node.op, node.inputs
-    if op in _GATHERS or op.startswith("SparseSegment"):
+    if op in ops.ROW_GATHERS:
         axis = _number(shapes, inputs[2]) if op == "GatherV2" else node.attr("batch_dims") or 0
         yield Lookup(node, _axis(shapes, inputs[0], axis), inputs[1])
-    elif op == "OneHot":
-        yield Lookup(node, _axis(shapes, node.tensor, node.attr("axis")), inputs[0])
-    elif op in ("Bincount", "DenseBincount", "SparseBincount", "RaggedBincount"):
-        ids = inputs[int(op.startswith(("Sparse", "Ragged")))]
-        yield Lookup(node, _axis(shapes, node.tensor, -1), ids)
-    elif op.startswith("UnsortedSegment"):
-        yield Lookup(node, Axis(node.tensor, 0), inputs[1])
-    elif op.endswith("GatherNd") or op.startswith("TensorScatter") or op == "ScatterNd":
+    elif encodes := ops.of(op).encodes:
+        axis = node.attr("axis") if op == "OneHot" else encodes.axis
+        yield Lookup(node, _axis(shapes, node.tensor, axis), inputs[encodes.ids])
+    elif op in ops.ND_GATHERS or op.startswith("TensorScatter") or op == "ScatterNd":
         table, ids = (node.tensor, inputs[0]) if op == "ScatterNd" else inputs[:2]
         maker = ops.behind_copies(shapes.graph, shapes.graph[ids])
         count = (sizes_of(shapes, ids) or [None])[-1]
@@ -83,7 +79,7 @@ def lookups_at(shapes: Shapes, node: Node) -> Iterator[Lookup]:
 def ranked_axis(shapes: Shapes, tensor: Tensor) -> Axis | None:
     """The axis whose positions the tensor picks, as a top-k does."""
     node = shapes.graph[tensor]
-    if _RANKINGS.get(node.op) == tensor.output:
+    if ops.of(node.op).ranking == tensor.output:
         number = _number(shapes, node.inputs[1]) if node.op.startswith("Arg") else -1
         return _axis(shapes, node.inputs[0], number)
     is_mask = node.op == "Where" and shapes.rank(node.inputs[0]) == 1
@@ -96,7 +92,7 @@ def links_at(shapes: Shapes, node: Node) -> Iterator[Link]:
         return
     if node.op == "ConcatV2":
         yield from _joined(shapes, node)
-    elif node.op == "StridedSlice":
+    if node.op == "StridedSlice":
         yield from _sliced(shapes, node)
     elif is_opaque(graph, node):
         by_size = defaultdict(list)
@@ -110,61 +106,54 @@ def links_at(shapes: Shapes, node: Node) -> Iterator[Link]:
         yield from ((*pair, 0) for pair in pairs)
 
 
+class _WithVariables:
+    """Shapes as `sizes_of` sees them, for the op records."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.graph, self.sizes_in, self._shapes = shapes.graph, shapes.sizes_in, shapes
+
+    def dims(self, tensor: Tensor) -> tuple[Dim, ...]:
+        return self._shapes.dims(tensor) or tuple(n or 0 for n in sizes_of(self._shapes, tensor))
+
+
 def _pairs(shapes: Shapes, node: Node) -> Iterator[tuple[Axis, Axis]]:
-    graph, outputs = shapes.graph, shapes.graph.outputs(node)
-    first, result = _axes(shapes, node.inputs[0]), _axes(shapes, node.tensor) if outputs else []
-    if node.op in ops.MATMULS:
-        sides = [_axes(shapes, each)[-2:] for each in node.inputs]
-        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-        left, right = (s[::-1] if node.attr(f) else s for s, f in zip(sides, flags, strict=True))
-        yield from zip(left[1:], right[:1], strict=False)
-        yield from zip(left[:1], result[-2:], strict=False)
-        yield from zip(right[1:], result[-1:], strict=False)
-    elif node.op == "Einsum":
-        terms, last = ops.einsum_terms(node)
-        by_label = defaultdict(list)
-        for term, tensor in zip([*terms, last], [*node.inputs, node.tensor], strict=True):
-            (before, _, after), axes = term.partition("..."), _axes(shapes, tensor)
-            labels = [*zip(before, axes, strict=False), *zip(after[::-1], axes[::-1], strict=False)]
-            for label, axis in labels:
-                by_label[label].append(axis)
-        yield from (pair for axes in by_label.values() for pair in itertools.pairwise(axes))
-    elif node.op == "Transpose" and first and (order := integers_in(shapes, node.inputs[1])):
-        yield from zip((first[number] for number in order), result, strict=False)
-    elif node.op in _GATHERS:
-        number = next(lookups_at(shapes, node)).axis.number
-        picked = _axes(shapes, node.inputs[1])[node.attr("batch_dims") or 0 :]
-        yield from zip([*first[:number], *picked], result, strict=False)
-        yield from zip(first[:number:-1], result[::-1], strict=False)
-    elif node.op in POINTWISE | {"BiasAdd", "Softmax", "LogSoftmax"}:
-        for tensor in node.inputs:
-            yield from zip(_axes(shapes, tensor)[::-1], result[::-1], strict=False)
-    elif node.op in ops.REDUCTIONS and (gone := integers_in(shapes, node.inputs[1])) is not None:
-        kept = [axis for axis in first if not {axis.number, axis.number - len(first)} & {*gone}]
-        yield from zip(first if node.attr("keep_dims") else kept, result, strict=False)
-    elif node.op not in _RANKINGS:
-        floats = [each for each in node.inputs if graph.dtype(each).is_floating]
-        for output in outputs:
+    """As the op's record says. Any other axis goes with one of the same size."""
+    graph, known, record = shapes.graph, _WithVariables(shapes), ops.of(node.op)
+
+    def inputs_along(along: Along | Dim | None) -> list[Axis]:
+        pairs = ((node.inputs[i], n) for i, n in along.sources) if isinstance(along, Along) else ()
+        return [Axis(*pair) for pair in pairs if pair in _axes(shapes, pair[0])]
+
+    summed = list(map(inputs_along, answer(record.contracts, Site(known, node)) or ()))
+    yield from (pair for axes in summed for pair in itertools.pairwise(axes))
+    floats = [each for each in node.inputs if graph.dtype(each).is_floating]
+    for output in graph.outputs(node):
+        result, mapped = _axes(shapes, output), axes_of(known, node, output.output) or []
+        if len(mapped) != len(result) and Kind.BROADCASTING not in record.kind:
+            mapped = []
+        ends = zip(mapped[::-1], result[::-1], strict=False)
+        pairs = [(axis, end) for along, end in ends for axis in inputs_along(along)]
+        yield from pairs
+        if record.ranking is None and node.op != "ConcatV2":
+            taken = set(itertools.chain(*pairs, *summed))
             for tensor in moved_into(graph, output) or dict.fromkeys([node.inputs[0], *floats]):
-                yield from _of_equal_size(shapes, tensor, output)
+                free = ([a for a in _axes(shapes, t) if a not in taken] for t in (tensor, output))
+                yield from _of_equal_size(shapes, *free)
 
 
-def _of_equal_size(shapes: Shapes, tensor: Tensor, output: Tensor) -> Iterator[tuple[Axis, Axis]]:
+def _of_equal_size(
+    shapes: Shapes, axes: list[Axis], free: list[Axis]
+) -> Iterator[tuple[Axis, Axis]]:
     """In their order, from the last."""
-    free = _axes(shapes, output)[::-1]
-    for axis in _axes(shapes, tensor)[::-1]:
+    for axis in axes[::-1]:
         size = size_of(shapes, axis)
-        if size and (same := next((a for a in free if size_of(shapes, a) == size), None)):
+        if size and (same := next((a for a in free[::-1] if size_of(shapes, a) == size), None)):
             free.remove(same)
             yield axis, same
 
 
 def _joined(shapes: Shapes, node: Node) -> Iterator[Link]:
     along, start = _axis(shapes, node.tensor, _number(shapes, node.inputs[-1])), 0
-    for tensor in node.inputs[:-1]:
-        for axis in _axes(shapes, tensor):
-            if axis.number != along.number:
-                yield axis, Axis(node.tensor, axis.number), 0
     for tensor in node.inputs[:-1]:
         yield Axis(tensor, along.number), along, start
         if (size := size_of(shapes, Axis(tensor, along.number))) is None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Node, Tensor
@@ -76,7 +77,7 @@ class Catalogue:
             self._link(*link)
         for lookup in axes.lookups_at(self.shapes, node):
             self._use(node, lookup.axis, lookup.ids)
-        if node.op in ids.FINDS and (table := self.table_of(node)) and table.axis == 0:
+        if node.op in ops.FINDS and (table := self.table_of(node)) and table.axis == 0:
             self._use(node, table.anchor, node.inputs[1])
         for tensor in graph.outputs(node):
             if axis := axes.ranked_axis(self.shapes, tensor):
@@ -104,7 +105,7 @@ class Catalogue:
         graph, shapes = self.graph, self.shapes
         for tensor, (shift, cuts) in trail.items():
             node = graph[tensor]
-            if node.op in ids.FINDS:
+            if node.op in ops.FINDS:
                 table = self.table_of(node)
                 yield table.anchor if table and table.axis else tensor, shift
             elif axis := axes.ranked_axis(shapes, tensor):
@@ -121,12 +122,10 @@ class Catalogue:
                 yield from ((each.anchor, None) for each in tables if each and each.axis)
 
     def _places(self, anchor: Hashable) -> dict[Hashable, int]:
-        places, pending = {anchor: 0}, [anchor]
-        for each in pending:  # Grows while it is read.
+        places = {anchor: 0}
+        for each in walk([anchor], lambda at: (other for other, _ in self._links.get(at, ()))):
             for other, shift in self._links.get(each, ()):
-                if other not in places:
-                    places[other] = places[each] + shift
-                    pending.append(other)
+                places.setdefault(other, places[each] + shift)
         return places
 
     def _members(self, places: dict[Hashable, int]) -> dict[Member, int]:
@@ -222,7 +221,7 @@ class Catalogue:
             nodes = [self.graph[tensor] for tensor in use.trail]
             sizes = (each for each in nodes if each.op.startswith("LookupTableSize"))
             if any(self.table_of(each) is member for each in sizes):
-                return max((n.attr("num_buckets") for n in nodes if n.op in ids.HASHES), default=0)
+                return max((n.attr("num_buckets") for n in nodes if n.op in ops.HASHES), default=0)
         return 0
 
 

@@ -2,44 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from finalizer.base.walk import post_order, walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import Change, Kind, handed_on
 from finalizer.runtime.session import Array
 
-FINDS = frozenset({"LookupTableFind", "LookupTableFindV2"})
-SELECTS = frozenset({"Select", "SelectV2"})
-CLIPS = frozenset({"Minimum", "Maximum", "ClipByValue"})
-HASHES = frozenset({"StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong"})
 CROSSES = frozenset({"SparseCross", "SparseCrossHashed"})
-POINTWISE = ops.ELEMENTWISE | SELECTS | CLIPS | FINDS | HASHES
-POINTWISE |= {"Equal", "NotEqual", "Mod", "TruncateMod", "Div", "TruncateDiv", "Rint", "AddN"}
-POINTWISE |= {"AsString", "StringToNumber", "Bucketize", "ZerosLike", "OnesLike", "BitwiseAnd"}
-# They may cut one feature out of several.
-_CUTS = frozenset({"StridedSlice", "Slice", "Unpack", "Split", "SplitV"})
-_MOVERS = ops.VIEWS | _CUTS | ops.GATES | {"Exit", "NextIteration", "ReadVariableOp"}
-_MOVERS |= {"Tile", "Transpose", "BroadcastTo", "Pad", "PadV2", "EnsureShape", "ReverseV2"}
-_MOVERS |= {"Gather", "GatherV2", "GatherNd", "ResourceGather", "DynamicPartition"}
-# By op and output, the inputs whose values it hands on, where that is not the first alone.
-_MOVED_INPUTS = {
-    ("ConcatV2", 0): slice(-1),
-    ("Pack", 0): slice(None),
-    ("Merge", 0): slice(None),
-    ("Fill", 0): slice(1, 2),
-    ("Unique", 0): slice(1),
-    ("UniqueWithCounts", 0): slice(1),
-    ("SparseToDense", 0): slice(2, 4),
-    ("SparseReorder", 1): slice(1, 2),
-    ("SparseSlice", 1): slice(1, 2),
-    ("SparseFillEmptyRows", 1): slice(1, None, 2),
-    ("RaggedTensorToTensor", 0): slice(1, 3),
-    ("RaggedTensorToSparse", 1): slice(-1, None),
-}
-_KEEPS_IDS = SELECTS | CLIPS | FINDS | {"Cast", "Round", "Rint", "Floor", "Ceil", "Abs", "Relu"}
-_KEEPS_IDS |= {"AsString", "StringToNumber"}
+POINTWISE = ops.named(Kind.IN_PLACE)
+_CUTS = ops.named(Kind.SLICE | Kind.SPLIT)  # They may cut one feature out of several.
 
 
 class Step(NamedTuple):
@@ -61,42 +35,34 @@ def is_opaque(graph: Graph, node: Node) -> bool:
 def moved_into(graph: Graph, tensor: Tensor) -> list[Tensor]:
     """The inputs whose values the tensor holds, in other places."""
     node = graph[tensor]
-    if node.name in graph.fed:
-        return []
-    if node.op == "IdentityN":
-        return [node.inputs[tensor.output]]
-    if node.op == "Split":
-        return [node.inputs[1]]
-    first = slice(int(node.op in _MOVERS))
-    return list(node.inputs[_MOVED_INPUTS.get((node.op, tensor.output), first)])
+    positions = handed_on(node, tensor.output, Change.NONE, Change.PADDED)
+    return [] if node.name in graph.fed else [node.inputs[each] for each in positions]
 
 
 def made_of(graph: Graph, tensor: Tensor) -> list[Tensor]:
     """The inputs whose values are moved or computed into the tensor's, one by one."""
     node = graph[tensor]
-    if node.op in FINDS:
+    if node.op in ops.FINDS:
         return [node.inputs[2]]
-    if node.op in HASHES | {"Bucketize", "ZerosLike", "OnesLike"}:
+    if node.op in ops.HASHES | {"Bucketize"} or not ops.of(node.op).reads_values:
         return []
-    if node.op in POINTWISE - ops.COPIES or (node.op in CROSSES and tensor.output == 1):
+    is_computed = node.op in POINTWISE and node.op not in ops.COPIES
+    if is_computed or (node.op in CROSSES and tensor.output == 1):
         return [each for each in node.inputs if not graph.dtype(each).is_bool]
     return moved_into(graph, tensor)
 
 
 def trail_of(graph: Graph, ids: Tensor) -> dict[Tensor, Step]:
     """`ids`, and all that they are made of. Of two ways to a tensor, the plainer one counts."""
-    found: dict[Tensor, Step] = {}
-    pending = deque([(ids, Step(0))])
-    while pending:
-        tensor, step = pending.popleft()
-        if tensor in found:
-            continue
-        found[tensor], node = step, graph[tensor]
-        cuts = (*step.cuts, _cut(graph, tensor)) if _is_cut(graph, node) else step.cuts
+    found, changes = {ids: Step(0)}, {ids: 0}  # How often a way changes the ids.
+    for tensor in reversed(list(post_order([ids], lambda each: made_of(graph, each)))):
+        step = found[tensor]
+        cuts = (*step.cuts, _cut(graph, tensor)) if _is_cut(graph, graph[tensor]) else step.cuts
         for source in made_of(graph, tensor):
             added = _added(graph, tensor, source)
-            shift = None if step.shift is None or added is None else step.shift + added
-            (pending.appendleft if added == 0 else pending.append)((source, Step(shift, cuts)))
+            if (count := changes[tensor] + (added != 0)) < changes.get(source, count + 1):
+                shift = None if step.shift is None or added is None else step.shift + added
+                found[source], changes[source] = Step(shift, cuts), count
     return found
 
 
@@ -116,7 +82,11 @@ def _cut(graph: Graph, tensor: Tensor) -> Hashable:
 
 def _added(graph: Graph, result: Tensor, source: Tensor) -> int | None:
     node = graph[result]
-    if node.op in _KEEPS_IDS or moved_into(graph, result):
+    if (
+        node.op in ops.FINDS
+        or moved_into(graph, result)
+        or ops.of(node.op).change is Change.CONVERTED
+    ):
         return 0
     is_first = source == node.inputs[0]
     if node.op in ops.ADDS or (node.op == "Sub" and is_first):
@@ -129,36 +99,33 @@ def _added(graph: Graph, result: Tensor, source: Tensor) -> int | None:
 
 def results_of(graph: Graph, ids: Iterable[Tensor]) -> list[Tensor]:
     """`ids`, and the ids that are made of them, short of where features are cut or joined."""
-    found = list(ids)
-    seen = set(found)
-    for tensor in found:  # Grows while it is read.
+
+    def made_from(tensor: Tensor) -> Iterator[Tensor]:
         for user, _ in graph.uses(tensor):
             is_regrouped = _is_cut(graph, user) or user.op in ("ConcatV2", "Pack")
             for result in () if is_regrouped else graph.outputs(user):
                 is_id = graph.dtype(result).is_integer or _added(graph, result, tensor) is not None
-                if is_id and result not in seen and tensor in made_of(graph, result):
-                    seen.add(result)
-                    found.append(result)
-    return found
+                if is_id and tensor in made_of(graph, result):
+                    yield result
+
+    return list(walk(ids, made_from))
 
 
 def buckets_of(node: Node) -> int | None:
     """How many different ids the op gives, if it hashes or sorts into buckets."""
     if node.op == "Bucketize":
         return len(node.attr("boundaries")) + 1
-    return (node.attr("num_buckets") or None) if node.op in HASHES | CROSSES else None
+    return (node.attr("num_buckets") or None) if node.op in ops.HASHES | CROSSES else None
 
 
 def finds_behind(graph: Graph, tensor: Tensor) -> list[Node]:
     """The look-ups whose results reach the tensor as integers, through whichever ops."""
-    found, seen = [graph[tensor]], {tensor.node}
-    for node in found:  # Grows while it is read.
-        is_end = node.op in FINDS | ops.SHAPE_READERS or node.name in graph.fed
-        for each in () if is_end else node.inputs:
-            if graph.dtype(each).is_integer and each.node not in seen:
-                seen.add(each.node)
-                found.append(graph[each])
-    return [node for node in found if node.op in FINDS]
+    found = walk(
+        [graph[tensor]],
+        lambda node: (graph[each] for each in node.inputs if graph.dtype(each).is_integer),
+        lambda node: node.op in ops.FINDS | ops.SHAPE_READERS or node.name in graph.fed,
+    )
+    return [node for node in found if node.op in ops.FINDS]
 
 
 def constant_behind(graph: Graph, tensor: Tensor) -> Array | None:
@@ -174,17 +141,13 @@ def behind_casts(graph: Graph, tensor: Tensor) -> Node:
 
 def fed_by(graph: Graph, roots: Iterable[str]) -> set[str]:
     """`roots`, and the nodes that take their values, at any distance. To wait is not to take."""
-    found = set(roots)
-    for node in graph.order():
-        if any(each.node in found for each in node.inputs):
-            found.add(node.name)
-    return found
+
+    def takers(name: str) -> Iterator[str]:
+        return (u.name for u in graph.users(name) if any(each.node == name for each in u.inputs))
+
+    return set(walk(roots, takers))
 
 
 def feeding(graph: Graph, roots: Iterable[str]) -> set[str]:
     """`roots`, and the nodes whose values they take."""
-    found = set(roots)
-    for node in reversed(graph.order()):
-        if node.name in found:
-            found.update(each.node for each in node.inputs)
-    return found
+    return set(walk(roots, lambda name: (each.node for each in graph[name].inputs)))

@@ -15,7 +15,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.evaluation import Evaluator, is_table
 from finalizer.release.refresh.id_spaces.axes import Axis, sizes_of
-from finalizer.release.refresh.id_spaces.ids import FINDS, behind_casts, feeding, trail_of
+from finalizer.release.refresh.id_spaces.ids import behind_casts, feeding, trail_of
 from finalizer.rewrite.load import Model
 from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
 from finalizer.runtime.session import Array
@@ -191,7 +191,7 @@ def _side_of_ids(table: Node, evaluator: Evaluator) -> int | None:
 
 def _layer_name(table: Node, users: list[Node]) -> str:
     """`string_lookup`, for `model/string_lookup/None_Lookup/LookupTableFindV2`."""
-    scopes = (user.label.split("/")[:-1] for user in users if user.op in FINDS)
+    scopes = (user.label.split("/")[:-1] for user in users if user.op in ops.FINDS)
     names = [scope for scope in next(scopes, []) if not scope.endswith("_Lookup")]
     return "/".join(names[1:] or names) or table.label
 

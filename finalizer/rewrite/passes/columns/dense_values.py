@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import RECORDS, Kind, never
 from finalizer.graph.patterns import match, op
-from finalizer.rewrite.analysis.id_ranges import HASHES, SELECTS, IdRanges
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.passes.base import Editor
 
 # Elementwise, and they fail on no value, so they may also run on the missing ones.
-TOTAL_OPS = frozenset(
-    {*HASHES, *SELECTS, *ops.ADDS, "Sub", "Mul", "Minimum", "Maximum", "Cast", "AsString"}
-    | {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Bucketize"}
-    | {"LogicalAnd", "LogicalOr", "LogicalNot", "Identity"}
-)
+TOTAL_OPS = ops.SELECTS | {
+    name
+    for name, record in RECORDS.items()
+    if Kind.IN_PLACE | Kind.BROADCASTING in record.kind
+    and record.is_exact
+    and record.can_fail is never
+}
 _MOST_OPS = 64
 
 
@@ -50,7 +54,7 @@ def on_dense(
             return None
         if node.op in ops.ADDS and ranges.of(inputs[1]).value == 0:
             return inputs[0]
-        if node.op in SELECTS:  # Only the newer op takes scalars as branches.
+        if node.op in ops.SELECTS:  # Only the newer op takes scalars as branches.
             return build.op("SelectV2", inputs, "ids")
         return build.copy(node, inputs)
 
@@ -74,14 +78,9 @@ def picked_by(editor: Editor, indices: Tensor) -> Callable[[Tensor], Tensor | No
 
 def skipped_nodes(graph: Graph, results: Mapping[Tensor, Tensor]) -> list[Node]:
     """The nodes whose values the old tensors need, and that the new ones do not wait for."""
-    seen = graph.ancestors(new.node for new in results.values())
-    skipped = list(dict.fromkeys(graph[old] for old in results))
-    for node in skipped:  # Grows while it is read.
-        for name in (tensor.node for tensor in node.inputs):
-            if name not in seen:
-                seen.add(name)
-                skipped.append(graph[name])
-    return skipped
+    kept = graph.ancestors(new.node for new in results.values())
+    starts = [graph[old] for old in results]
+    return list(walk(starts, lambda node: (graph[t] for t in node.inputs if t.node not in kept)))
 
 
 def _is_total(graph: Graph, node: Node) -> bool:
