@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.axis_maps import Along, unchanged
 from finalizer.graph.ops.known import Site, answer
 from finalizer.graph.ops.records import (
     OPAQUE,
     RECORDS,
-    Along,
     Change,
     Kind,
     Rounding,
@@ -21,7 +21,6 @@ from finalizer.graph.ops.records import (
     handed_on,
     inputs,
     never,
-    unchanged,
 )
 from finalizer.runtime.session import plain_config
 from tests.graph.op_cases import CASES, call, reference

@@ -6,12 +6,12 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node
+from finalizer.graph.ops.axis_maps import Axes, inserted, unchanged
 from finalizer.graph.ops.elementwise import PER_ELEMENT
 from finalizer.graph.ops.known import Dims, Site
 from finalizer.graph.ops.layout import LONGEST_SHAPE
 from finalizer.graph.ops.records import (
     PLAIN,
-    Axes,
     Encodes,
     Kind,
     Op,
@@ -20,10 +20,8 @@ from finalizer.graph.ops.records import (
     always,
     define,
     inputs,
-    inserted,
     never,
     no_work,
-    unchanged,
 )
 
 

@@ -9,22 +9,9 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import product_if_known
 from finalizer.graph.ir import Node
+from finalizer.graph.ops.axis_maps import Along, Axes, aligned, along, unchanged
 from finalizer.graph.ops.known import Dims, Site, integers_in
-from finalizer.graph.ops.records import (
-    PLAIN,
-    Along,
-    Axes,
-    Change,
-    Kind,
-    Rounding,
-    aligned,
-    along,
-    always,
-    define,
-    inputs,
-    never,
-    unchanged,
-)
+from finalizer.graph.ops.records import PLAIN, Change, Kind, Rounding, always, define, inputs, never
 
 
 def _broadcast(at: Site) -> Axes | None:

@@ -6,21 +6,19 @@ import math
 
 from finalizer.graph.dimensions import strided
 from finalizer.graph.ir import Node
+from finalizer.graph.ops.axis_maps import Axes, along, unchanged
 from finalizer.graph.ops.known import WHOLE, Dims, Site, is_constant, needed, slice_indices
 from finalizer.graph.ops.records import (
     MOVER,
-    Axes,
     Encodes,
     Kind,
     Op,
     Sized,
-    along,
     always,
     define,
     inputs,
     never,
     no_work,
-    unchanged,
 )
 
 

@@ -5,22 +5,10 @@ from __future__ import annotations
 import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim, product, quotient, strided
+from finalizer.graph.ops.axis_maps import Axes, along, inserted, replaced, unchanged
 from finalizer.graph.ops.elementwise import PER_ELEMENT
 from finalizer.graph.ops.known import Dims, Site, needed
-from finalizer.graph.ops.records import (
-    MOVER,
-    Axes,
-    Change,
-    Kind,
-    along,
-    define,
-    inputs,
-    inserted,
-    never,
-    no_work,
-    replaced,
-    unchanged,
-)
+from finalizer.graph.ops.records import MOVER, Change, Kind, define, inputs, never, no_work
 
 LONGEST_SHAPE = 16
 

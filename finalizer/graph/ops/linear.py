@@ -8,20 +8,9 @@ from collections.abc import Sequence
 
 from finalizer.graph.dimensions import strided
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.axis_maps import Along, Axes, aligned, along, replaced, unchanged
 from finalizer.graph.ops.known import Site
-from finalizer.graph.ops.records import (
-    PLAIN,
-    Along,
-    Axes,
-    Kind,
-    Sized,
-    aligned,
-    along,
-    always,
-    define,
-    replaced,
-    unchanged,
-)
+from finalizer.graph.ops.records import PLAIN, Kind, Sized, always, define
 
 
 def _size(request: Sized, tensor: Tensor, axis: int) -> int:

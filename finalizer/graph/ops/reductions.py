@@ -3,18 +3,9 @@
 from __future__ import annotations
 
 from finalizer.graph.dimensions import product, product_if_known, quotient
+from finalizer.graph.ops.axis_maps import Axes, along, unchanged
 from finalizer.graph.ops.known import Dims, Site, needed
-from finalizer.graph.ops.records import (
-    PLAIN,
-    Axes,
-    Kind,
-    Rounding,
-    along,
-    define,
-    inputs,
-    never,
-    unchanged,
-)
+from finalizer.graph.ops.records import PLAIN, Kind, Rounding, define, inputs, never
 
 _FLOPS_PER_TOP_K_ELEMENT = 100  # Selection branches, and uses no vector instructions.
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from finalizer.graph.ops.axis_maps import Axes, along, unchanged
 from finalizer.graph.ops.known import Site
-from finalizer.graph.ops.records import Axes, Change, Kind, Op, along, define, inputs, unchanged
+from finalizer.graph.ops.records import Change, Kind, Op, define, inputs
 
 
 def _find(at: Site) -> Axes | None:

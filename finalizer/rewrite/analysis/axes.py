@@ -12,8 +12,9 @@ from typing import NamedTuple
 from finalizer.graph import ops
 from finalizer.graph.dimensions import Dim, product, quotient
 from finalizer.graph.ir import Graph, Node
+from finalizer.graph.ops.axis_maps import Along
 from finalizer.graph.ops.known import WHOLE as WHOLE
-from finalizer.graph.ops.records import Along, Kind, axes_of, named
+from finalizer.graph.ops.records import Kind, axes_of, named
 from finalizer.graph.shapes import Shapes
 
 # For each axis of one input, the axis of the output that it becomes, or None.
