@@ -22,7 +22,7 @@ STEPS = {
     "Split": lambda x, axis: tf.split(x, 2, axis)[0],
     "SplitV": lambda x, axis: tf.split(x, [2, -1], axis)[0],
     "Unpack": lambda x, axis: tf.expand_dims(tf.unstack(x, x.shape[axis] or 2, axis)[0], axis),
-    "Pad": lambda x, axis: tf.pad(x, [[(i == axis and 1) or 0, 0] for i in range(3)]),
+    "Pad": lambda x, axis: tf.pad(x, [[int(i == axis), 0] for i in range(3)]),
     "Slice": lambda x, axis: tf.slice(x, [int(i == axis) for i in range(3)], [-1] * 3),
     "TopKV2": lambda x, axis: tf.math.top_k(x, 2).values,
     "Select": lambda x, axis: select(tf.math.is_nan(x), -x, x),

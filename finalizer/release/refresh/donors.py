@@ -129,9 +129,10 @@ def _refuse_unless_given(
     new = CheckpointReader(load.checkpoint).read(load.source)
     if not np.array_equal(new, CheckpointReader(catalogue.model.prefix).read(load.target)):
         raise InputError(
-            f"{table.name} is laid out by {words[0].name}, and {load.checkpoint} does not say "
-            "which entries its rows stand for. Take it from that training's SavedModel, or give "
-            f"what it was trained with, even if that is unchanged. {words[0].how_to_replace}"
+            f"{table.name} has a row for each entry of {words[0].name}, and {load.checkpoint} "
+            "does not say which vocabulary it was trained with. Load it from that training run's "
+            "SavedModel, or give that vocabulary, even if it is unchanged. "
+            + words[0].how_to_replace
         )
 
 
@@ -143,7 +144,7 @@ def refuse_other_words(change: Change, brought: Brought, is_given: bool) -> None
     name, trained = brought.member.name, f"{brought.table} in {brought.folder} was trained with"
     fix = "Give the one that it was trained with." if is_given else brought.member.how_to_replace
     if change.is_replaced(brought.member) and not is_given:
-        fix = "Refresh that model itself."
+        fix = f"Refresh {brought.folder} instead."
     for at in np.flatnonzero(there != here)[:1]:
         word = shown(theirs.values[np.searchsorted(theirs.ids, there[at])])
         raise Conflict(

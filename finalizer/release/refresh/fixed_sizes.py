@@ -37,7 +37,9 @@ def refuse_fixed_shapes(resized: Resized) -> None:
         for user, _ in graph.uses(tensor):
             _refuse_in_functions(graph, user, sizes)
             if user.op == ops.MODULE:
-                raise SizeFixedError(user, "is compiled for the old shape")
+                raise SizeFixedError(
+                    user, "holds an XLA module that was compiled for the old shape"
+                )
             for each in user.inputs:
                 is_plain = graph.dtype(each).is_integer and each not in resized.changed
                 value = ids.constant_behind(graph, each) if is_plain else None

@@ -14,8 +14,8 @@ def refuse_other_lengths(change: Change, space: Space) -> None:
     for member in resized:
         if member.axis and member.kind == "rows" and not space.has_ids:
             raise Conflict(
-                f"no id indexes axis {member.axis} of {member.name}, so that is no catalogue's. "
-                "Give a value with the old size there."
+                f"no id indexes axis {member.axis} of {member.name}, and only an axis that ids "
+                "index can change its size. Give a value with the old size on that axis."
             )
     for pair in itertools.permutations(space.members, 2):
         holds_new_ids = pair[0].kind == "ids" and change.is_replaced(pair[0])
@@ -45,7 +45,7 @@ def _refuse_misfit(change: Change, space: Space, first: Member, second: Member) 
         ours += f", the last {buckets} for unknown words," if buckets else ""
         raise Conflict(
             f"{ours} and {_length(second, new_limit)}, but they share their ids. "
-            + (kept.how_to_replace if kept else "Give both for the same catalogue.")
+            + (kept.how_to_replace if kept else "Give both for the same set of ids.")
         )
 
 

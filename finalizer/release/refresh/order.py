@@ -118,8 +118,8 @@ def refuse_other_orders(change: Change, space: Space) -> None:
     for member in change.resized_in(space) if kept else ():
         if change.catalogue.buckets_after(space, member):
             raise Conflict(
-                f"the ids for unknown words follow {member.name}, so they move to other rows of "
-                f"{kept[0].name}. {kept[0].how_to_replace}"
+                f"the out-of-vocabulary buckets come after the last id of {member.name}, so they "
+                f"would move to other rows of {kept[0].name}. {kept[0].how_to_replace}"
             )
 
 
@@ -145,7 +145,7 @@ def _refuse_disorder(leader: _Versions, other: _Versions) -> None:
             first = np.flatnonzero(are[0] != are[1])[0]
             raise Conflict(
                 f"{leader.member.name} has {shown(are[0][first])} where {other.member.name} has "
-                f"{shown(are[1][first])}, and the two were alike. {fix}"
+                f"{shown(are[1][first])}, though the two matched before. {fix}"
             )
 
 

@@ -104,7 +104,7 @@ class Refresh:
                 return self._write(catalogue, folder)
         except tf.errors.OpError as error:
             raise InputError(
-                f"Cannot follow the ids through {source.folder}: {error_text(error)} "
+                f"Cannot run {source.folder} to check the replacements: {error_text(error)} "
                 "Export the model again."
             ) from error
 

@@ -87,7 +87,7 @@ def drop_stale_warmup(model: SavedModel) -> list[str]:
             for record in kept:
                 writer.write(record.SerializeToString(deterministic=True))
     dropped = f"{len(records) - len(kept)} of {len(records)} warmup requests"
-    return [f"Left out {dropped}, which the smaller catalogue refuses."]
+    return [f"Left out {dropped}, which the model refuses now that it has fewer ids."]
 
 
 def _is_refused(servable: Servable, record: Any) -> bool:

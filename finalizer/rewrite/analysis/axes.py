@@ -1,4 +1,4 @@
-"""How an axis passes through an op.
+"""How an axis passes through an op, as its record says.
 
 An axis passes if each position along it is computed on its own, and in the same way. The op then
 gives the same values on any choice of those positions: fewer, more, or in another order.

@@ -93,7 +93,7 @@ def why_cancels_exactly(kernel: Array, output_axes: tuple[int, ...]) -> str | No
         is_short = (scaled == np.rint(scaled)).all(summed) & np.isfinite(kernel).all(summed)
         is_balanced = kernel.sum(summed, dtype=np.float64) == 0
     if ((is_short | is_balanced) & kernel.any(summed)).any():
-        return "the kernel takes exact differences or sums, which regrouping would round"
+        return "the kernel computes exact differences or sums, which reordering would round"
     return None
 
 

@@ -63,7 +63,10 @@ def test_a_bare_checkpoint_needs_the_vocabulary_to_be_given():
     tf2_vocabulary("source", OLD)
     tf.train.Checkpoint(emb=tf.Variable(table(OLD + 2, 1))).write("tuesday")
     message = refusal(**WHOLE)
-    assert "emb is laid out by words.txt" in message and "words.txt too (--asset)" in message
+    assert (
+        "emb has a row for each entry of words.txt" in message
+        and "words.txt too (--asset)" in message
+    )
     refresh(**WHOLE, assets={"words.txt": "source/assets/words.txt"})
     np.testing.assert_array_equal(answers("out", WORDS[:1])["y"], table(OLD + 2, 1)[:1])
 

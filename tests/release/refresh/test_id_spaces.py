@@ -223,7 +223,7 @@ def test_a_vocabulary_and_its_inverse_stay_alike():
     values, assets = {"items": table(NEW)}, {"words.txt": words(NEW)}
     assert "Replace names.txt too (--asset)" in refusal(values=values, assets=assets)
     assets["names.txt"] = listed([*names(OLD), *names(NEW)[: OLD - 1 : -1]])
-    assert "and the two were alike" in refusal(values=values, assets=assets)
+    assert "though the two matched before" in refusal(values=values, assets=assets)
 
 
 def test_a_constant_that_is_laid_out_by_id_cannot_follow():
