@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -12,7 +11,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import sensitivity
-from finalizer.rewrite.decisions import Numerics, Site
+from finalizer.rewrite.decisions import Numerics, Site, rounding_reaches
 from finalizer.rewrite.passes.change import Change
 from finalizer.rewrite.report import Applied, Declined
 from finalizer.rewrite.tags import Condition, RequiredBy, Saves
@@ -60,7 +59,7 @@ class Pass:
             editor = Editor(workspace, self)
             self.run(editor)
             if not editor.changed:
-                editor.discard_new_nodes()
+                editor.discard(workspace.graph.nodes.keys() - editor.existing)
                 return done > 0
             workspace.tidy()
         return True
@@ -79,12 +78,12 @@ def at_each(
 
 
 class Editor:
-    """One run of one pass. A pass asks `accepts`, adds nodes with `build`, and calls `replace`."""
+    """One run of one pass. `existing` names the nodes that were there as it began."""
 
     def __init__(self, workspace: Workspace, rule: Pass) -> None:
         self.workspace, self.graph, self._rule = workspace, workspace.graph, rule
         self.changed = False
-        self._existing = frozenset(self.graph.nodes)
+        self.existing = frozenset(self.graph.nodes)
         self._analyses: dict[object, object] = {}
 
     def build(self, like: Node) -> Builder:
@@ -105,44 +104,16 @@ class Editor:
         if reason or self._rule.numerics is Numerics.EXACT:
             return reason
         step = self.workspace.steps.get(node.name)
-        return step and f"its result reaches {step}, where rounding shows"
+        return step and rounding_reaches(step)
 
-    def accepts(self, node: Node, objection: str | None = None) -> bool:
+    def accepts(self, node: Node) -> bool:
         """Whether the rule may go ahead at `node`. If not, the reason goes into the report."""
-        if reason := objection or self.objection(node):
+        if reason := self.objection(node):
             self.decline(node, reason)
         return not reason
 
     def decline(self, node: Node, reason: str) -> None:
         self.workspace.declined.append(Declined(self._rule.name, node.label, reason))
-
-    def replace(
-        self, node: Node, results: Results, detail: str | None, bypassed: Collection[Node] = ()
-    ) -> dict[Tensor, Tensor]:
-        """Puts `results` in the place of `node`, or of the tensors that they map from.
-
-        `bypassed` are the nodes whose work the results repeat, where those may live on.
-        With no `detail`, the report does not mention it. Returns what the users now read.
-        """
-        return self.commit(node, self.change(node, results), detail, bypassed)
-
-    def replace_if_faster(
-        self,
-        node: Node,
-        results: Results,
-        detail: str,
-        bypassed: Collection[Node] = (),
-        least_share: float = 0,
-    ) -> dict[Tensor, Tensor] | None:
-        """`accepts` and `replace` in one, if the cost model finds the new nodes worth it.
-
-        They must save at least `least_share` of some request's time.
-        """
-        change = self.change(node, results)
-        if self.accepts(node, self.why_not_faster(node, change, least_share)):
-            return self.commit(node, change, detail, bypassed)
-        self.graph.remove(change.built)
-        return None
 
     def why_not_faster(self, node: Node, change: Change, least_share: float) -> str | None:
         is_preferred = self.is_preferred(node, change.is_close_call())
@@ -154,7 +125,7 @@ class Editor:
             self.graph.connect(reader, [results.get(each, each) for each in reader.inputs])
 
     def guard(self, node: Node, guard: guards.Guard) -> Tensor:
-        """A result for `replace`: the cheaper subgraph where a test holds, or else the original."""
+        """A result for a rule: the cheaper subgraph where a test holds, or else the original."""
         return guards.add(self.graph, self.build(node), self.site(node), guard)
 
     def is_preferred(self, node: Node, is_close_call: bool) -> bool:
@@ -164,7 +135,7 @@ class Editor:
         return self.site(node) in self.workspace.decisions.preferred
 
     def record(self, node: Node, detail: str | None) -> None:
-        """For a pass that edits the graph by itself, in place of `replace`."""
+        """Notes a rewrite. A pass that edits the graph by itself calls this after `accepts`."""
         self.changed = True
         self.workspace.sites[self.site(node)] = None
         if detail:
@@ -174,24 +145,13 @@ class Editor:
         """Undoes the rewrite at `node` if `objection` gives a reason for the weight's value."""
         self.graph[weight].tags |= {Condition(self.site(node), weight.output, objection)}
 
-    def require_no_exact_cancellation(
-        self, node: Node, kernel: Tensor, outputs: Iterable[int]
-    ) -> None:
-        """For a rule that regroups the sums of a kernel whose `outputs` axes are not summed."""
-        test = functools.partial(sensitivity.why_cancels_exactly, output_axes=tuple(outputs))
-        self.require(node, kernel, test)
-
-    def discard_new_nodes(self, since: frozenset[str] | None = None) -> None:
-        """Those added since the graph had these names, or else since the pass began."""
-        self.discard(self.graph.nodes.keys() - (self._existing if since is None else since))
-
     def discard(self, names: set[str]) -> None:
         self.graph.remove(map(self.graph.__getitem__, names))
         self.workspace.fixed -= names
 
     def change(self, node: Node, results: Results) -> Change:
         mapping = {node.tensor: results} if isinstance(results, Tensor) else results
-        return Change(self.workspace, mapping, self._existing)
+        return Change(self.workspace, mapping, self.existing)
 
     def commit(
         self, node: Node, change: Change, detail: str | None, bypassed: Collection[Node]

@@ -24,6 +24,7 @@ from typing import TypeVar
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, Op, Pattern, match
 from finalizer.graph.shapes import Shapes
+from finalizer.rewrite.analysis import sensitivity
 from finalizer.rewrite.passes.base import Editor, Results
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
@@ -74,7 +75,7 @@ class Attempt:
     def __init__(self, editor: Editor, node: Node) -> None:
         self.editor, self.node, self.build = editor, node, editor.build(node)
         self.workspace, self.graph = editor.workspace, editor.graph
-        self._on_success: list[Callable[[], None]] = []
+        self._conditions: list[tuple[Tensor, Callable[[Array], str | None]]] = []
 
     @property
     def shapes(self) -> Shapes:
@@ -97,12 +98,12 @@ class Attempt:
 
     def require_of_weight(self, weight: Tensor, objection: Callable[[Array], str | None]) -> None:
         """A condition on a value. It is tested when the weights are computed."""
-        self._on_success.append(lambda: self.editor.require(self.node, weight, objection))
+        self._conditions.append((weight, objection))
 
     def require_no_exact_cancellation(self, kernel: Tensor, outputs: Iterable[int]) -> None:
         """For a rule that regroups the sums of a kernel whose `outputs` axes are not summed."""
-        test = self.editor.require_no_exact_cancellation
-        self._on_success.append(functools.partial(test, self.node, kernel, tuple(outputs)))
+        test = functools.partial(sensitivity.why_cancels_exactly, output_axes=tuple(outputs))
+        self.require_of_weight(kernel, test)
 
     def run(
         self, rewrite: Rewrite[Found], found: Found, *, silent: bool = False, always: bool = False
@@ -126,8 +127,8 @@ class Attempt:
         else:
             editor.redirect(new.readers, results := dict(change.results))
             editor.record(node, new.detail)
-        for action in self._on_success:
-            action()
+        for weight, objection in self._conditions:
+            editor.require(node, weight, objection)
         if new.then:
             new.then(results)
         return True

@@ -82,7 +82,7 @@ def test_a_pass_that_repeats_runs_to_a_fixed_point():
     def halve_one_chain(editor):
         node = next(editor.workspace.live_nodes({"Neg"}), None)
         if node and (user := editor.graph.users(node.name)[0]).op == "Neg":
-            editor.replace(user, node.inputs[0], "two negations cancel")
+            editor.commit(user, editor.change(user, node.inputs[0]), "two negations cancel", ())
 
     def build(x):
         for _ in range(7):

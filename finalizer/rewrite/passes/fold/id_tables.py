@@ -85,6 +85,10 @@ def _region_that_takes(
     region = regions[0] if regions else None
     if region is None or any(other is not region for other in regions):
         return None
+    if (
+        node.op == "TopKV2"
+    ):  # Its table is small, but the export would score every item for each id.
+        return None
     reason = why_not_row_wise(workspace.shapes, node, region.rows, region.leading)
     if reason is None:
         shape = _row_shape(workspace, node, region.leading)
