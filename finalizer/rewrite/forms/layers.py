@@ -63,7 +63,7 @@ class Layer:
                 user = only_reader()
         if user and user.op in _ACTIVATIONS:
             nodes.append(user)
-        kind = (node.inputs[0], *others, *map(_spelling, nodes))
+        kind = (node.inputs[0], *others, *((settings(n), n.role, n.controls) for n in nodes))
         return cls(tuple(nodes), kernel_axis, axis, kernel[kernel_axis], kind)
 
 
@@ -118,6 +118,7 @@ def _without(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def _spelling(node: Node) -> Hashable:
-    attrs = [(name, str(node.attr(name))) for name in sorted(node.proto.attr) if name[0] != "_"]
-    return node.op, node.role, node.controls, *attrs
+def settings(node: Node, ignored: str = "") -> Hashable:
+    """Equal for two nodes of one op with the same attributes."""
+    attrs = sorted((k, v) for k, v in node.proto.attr.items() if k[0] != "_" and k != ignored)
+    return node.op, *((name, value.SerializeToString(deterministic=True)) for name, value in attrs)

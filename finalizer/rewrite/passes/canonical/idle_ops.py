@@ -12,12 +12,7 @@ from finalizer.graph.ir import Graph, Tensor
 from finalizer.graph.patterns import Match, constant, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.tags import HAD_A_GRADIENT
 
 _DEEPEST_SEARCH = 8

@@ -15,12 +15,7 @@ from finalizer.graph.patterns import Match, op
 from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 _RESHAPE = op("Reshape", "x", "sizes", name="inner")
 _BIASED = op("BiasAdd", ..., name="layer", sole_use=True)

@@ -14,12 +14,7 @@ from finalizer.graph.patterns import Match, match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 ROLE = "tensordot"
 _FLATTENED = op("Reshape", "source", "sizes", sole_use=True)

@@ -25,12 +25,7 @@ from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
 from finalizer.rewrite.passes.columns.sparse import PARSERS, Layout, SparseFacts
 from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy, reshapes_of
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.workspace import Workspace
 
 _COMBINERS = frozenset({"SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN"})

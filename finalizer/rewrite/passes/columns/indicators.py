@@ -14,12 +14,7 @@ from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 _SCATTERED = op("SparseToDense", op("Where", "mask", name="indices"), "shape", "values", "default")
 _ONE_HOT = op(

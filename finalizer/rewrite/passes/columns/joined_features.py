@@ -21,6 +21,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.analysis.id_ranges import HASHES
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.layers import settings
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import TOTAL_OPS
 from finalizer.rewrite.passes.columns.shared_ids import merge_repeated_ids
@@ -32,12 +33,7 @@ from finalizer.rewrite.passes.columns.side_by_side import (
     operands_and_axis,
     side_by_side,
 )
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.workspace import Workspace
 
 _STEPS = (TOTAL_OPS | ops.ELEMENTWISE | {"LookupTableFindV2"}) - {"Identity", "Select"}
@@ -66,16 +62,11 @@ def _step_of(workspace: Workspace, column: Tensor) -> Node | None:
 
 def _kind(workspace: Workspace, node: Node) -> Hashable:
     """Equal for the nodes that one op can stand in for."""
-    attrs = [
-        (name, str(node.attr(name)))
-        for name in sorted(node.proto.attr)
-        if name[0] != "_" and name != "num_buckets"
-    ]
     is_lookup = node.op == "LookupTableFindV2"
     inputs = [
         (each if is_lookup else True) if workspace.is_fixed(each) else None for each in node.inputs
     ]
-    return node.op, tuple(attrs), tuple(inputs)
+    return settings(node, ignored="num_buckets"), *inputs
 
 
 def _as_one_op(workspace: Workspace, build: Builder, nodes: Sequence[Node]) -> Tensor | None:

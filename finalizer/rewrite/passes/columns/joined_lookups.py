@@ -33,12 +33,7 @@ from finalizer.rewrite.passes.columns.side_by_side import (
     side_by_side,
 )
 from finalizer.rewrite.passes.columns.tables import is_cheap_to_copy
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.workspace import Workspace
 
 _WIDEST_SUMMED_ROW = 16  # Wider rows are added faster one feature at a time.

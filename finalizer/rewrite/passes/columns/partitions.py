@@ -14,13 +14,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
 from finalizer.rewrite.passes.columns.tables import reshapes_of, why_not_copied
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, require, rule
 
 
 def _after_extras(kind: str, tag: str) -> Matcher:

@@ -19,12 +19,7 @@ from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.canonical.idle_ops import is_reference
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
 from finalizer.rewrite.passes.columns.vocabularies import share_equal_tables
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 JOINED = "joined"  # The role of a node that puts features side by side.
 _TAKE_IDS = ("Gather", "SparseSegment", "OneHot")

@@ -6,13 +6,9 @@ from collections.abc import Hashable, Iterator
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite.forms.layers import settings
 from finalizer.rewrite.passes.base import Editor
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    region_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, region_rule, require
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.meta_graph import assets_of
 
@@ -35,12 +31,7 @@ def _twins(editor: Editor) -> Iterator[tuple[Node, Node]]:
     files = {Tensor.parse(tensor).node: name for tensor, name in assets.items()}
 
     def recipe(node: Node, inputs: tuple[Tensor, ...], depth: int = 0) -> Hashable:
-        attrs = [
-            (name, value.SerializeToString(deterministic=True))
-            for name, value in sorted(node.proto.attr.items())
-            if name[0] != "_"
-        ]
-        return node.op, tuple(attrs), tuple(source(each, depth + 1) for each in inputs)
+        return settings(node), tuple(source(each, depth + 1) for each in inputs)
 
     def source(tensor: Tensor, depth: int) -> Hashable:
         node = graph[tensor]

@@ -16,12 +16,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.workspace import Workspace
 
 _MOST_STEPS = 32

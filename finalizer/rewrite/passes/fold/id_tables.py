@@ -21,13 +21,7 @@ from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.rowwise import why_not_row_wise
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    region_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, region_rule, require
 from finalizer.rewrite.tags import MOVED_GATHER, RequiredBy
 from finalizer.rewrite.workspace import Workspace
 
@@ -85,10 +79,8 @@ def _region_that_takes(
     region = regions[0] if regions else None
     if region is None or any(other is not region for other in regions):
         return None
-    if (
-        node.op == "TopKV2"
-    ):  # Its table is small, but the export would score every item for each id.
-        return None
+    if node.op == "TopKV2":
+        return None  # Its table is small, but the export would score every item for each id.
     reason = why_not_row_wise(workspace.shapes, node, region.rows, region.leading)
     if reason is None:
         shape = _row_shape(workspace, node, region.leading)

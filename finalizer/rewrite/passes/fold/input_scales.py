@@ -16,13 +16,7 @@ from finalizer.graph.patterns import Match, fixed, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import why_not_regrouped
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, require, rule
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 

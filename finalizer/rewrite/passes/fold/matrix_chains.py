@@ -19,12 +19,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.affine import AFFINE_OPS, Affine, AffineForms
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    region_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, region_rule, require
 from finalizer.rewrite.tags import MAKES_NAN
 from finalizer.rewrite.workspace import Workspace
 

@@ -18,13 +18,7 @@ from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, why_not_regrouped
 from finalizer.rewrite.output import constants
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.lower.empty_images import tags_after_folding
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    region_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, region_rule, require
 from finalizer.rewrite.workspace import Workspace
 
 _SLOW_TO_PACK_BYTES = 2 << 20

@@ -21,12 +21,7 @@ from finalizer.graph.patterns import either, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.polynomials import Polynomial
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    form_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, form_rule, require
 from finalizer.rewrite.tags import FUSED_GELU
 from finalizer.rewrite.workspace import Workspace
 

@@ -19,12 +19,7 @@ from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import FUSED_LAYER
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.tags import HAD_A_GRADIENT
 from finalizer.rewrite.workspace import Workspace
 

@@ -16,13 +16,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    form_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
 from finalizer.rewrite.tags import NARROW_PRODUCT
 
 _SMALLEST_BYTES = 256 << 10  # Below this, the casts take what the matmul saves.

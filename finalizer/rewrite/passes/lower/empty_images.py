@@ -16,11 +16,7 @@ from finalizer.graph.static_shapes import Partial
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    region_rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, region_rule
 from finalizer.rewrite.workspace import Workspace
 
 _MAY_BE_FUSED = ops.ELEMENTWISE - {"Identity"} | {"BiasAdd", "AddN"}

@@ -14,12 +14,7 @@ from finalizer.graph.patterns import Match, op
 from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 
 _SHORTEST_ROW = 16
 

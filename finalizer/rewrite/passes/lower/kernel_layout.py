@@ -13,13 +13,7 @@ from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    form_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
 
 _WORTH_BATCHING_BYTES = 1 << 20
 

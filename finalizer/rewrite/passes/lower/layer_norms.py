@@ -17,12 +17,7 @@ from finalizer.rewrite.forms.layer_norm import LayerNorm
 from finalizer.rewrite.forms.layers import bias_after
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    form_rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
 

@@ -21,13 +21,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.sensitivity import why_not_finite
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    region_rule,
-    require,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, region_rule, require
 from finalizer.runtime.session import Array
 
 _SMALLEST_BYTES = 64 << 10  # Below this, the added ops cost more than the memory is worth.

@@ -12,13 +12,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.lower.flat_matmuls import flattened
-from finalizer.rewrite.passes.rule import (
-    Attempt,
-    Replacement,
-    decline_if,
-    require,
-    rule,
-)
+from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, require, rule
 
 _LARGEST_KERNEL_BYTES = 512 << 10  # Beyond it, a convolution gains more by packing it only once.
 
