@@ -8,28 +8,20 @@ import pkgutil
 from finalizer.base.errors import FinalizerError
 from finalizer.rewrite import passes
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.base import Pass
 from finalizer.rewrite.report import Declined
 from finalizer.rewrite.workspace import Workspace
-
-# The places of the passes that state none.
-_PLACES = {
-    "hoist.functions.PASS": Stage.HOIST + 10,
-    "hoist.frames.PASS": Stage.HOIST + 20,
-    "hoist.modules.PASS": Stage.HOIST + 30,
-}
 
 
 def _find_passes() -> list[Pass]:
     """Passes at the same place run in the order of their modules' names."""
     places: dict[Pass, tuple[int, ...]] = {}
-    for module in pkgutil.walk_packages(passes.__path__, prefix := f"{passes.__name__}."):
+    for module in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
         for name, each in vars(importlib.import_module(module.name)).items():
             if isinstance(each, Pass):
-                path = f"{module.name.removeprefix(prefix)}.{name}"
-                if not (place := each.place or _PLACES.get(path)):
-                    raise ValueError(f"{path} has no place in the order. Give it a Stage.")
-                places[each] = place if isinstance(place, tuple) else (place,)
+                if not each.place:
+                    raise ValueError(f"{module.name}.{name} has no place. Give it a Stage.")
+                places[each] = each.place if isinstance(each.place, tuple) else (each.place,)
     runs = [(place, each) for each in places for place in places[each]]
     return [each for _, each in sorted(runs, key=lambda run: run[0])]
 

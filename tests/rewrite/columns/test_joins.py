@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.rewrite.passes.columns import joined_features, joined_lookups, shared_ids
+from finalizer.rewrite.passes.hoist import functions
 from tests.rewrite.columns.features import (
     EARLY_PASSES,
     ID,
@@ -116,6 +117,16 @@ def test_a_sum_that_may_broadcast_is_left_alone():
     graph = rewritten(lambda fed: sum(flat(rows(fed))), ID)
     assert "may have one row" in graph.reasons
     graph.assert_same(0, **IDS | {"c": column(1)})
+
+
+def test_a_stack_in_a_branch_does_not_show_equal_batches():
+    def build(fed):
+        wide = sum(tf.gather(weight(n, 1, seed=n), fed[name]) for name, n in COUNTS.items())
+        deep = tf.cond(fed["a"][0] > 0, lambda: tf.size(tf.stack([*fed.values()], 1)), lambda: 1)
+        return wide * tf.cast(deep, tf.float32)
+
+    graph = rewritten(build, tf.TensorSpec([None], tf.int64), (functions.PASS, *ALL))
+    assert graph.workspace.regions.opened and "may have one row" in graph.reasons
 
 
 @pytest.mark.parametrize("is_one_output", [True, False])

@@ -169,9 +169,7 @@ def _is_partial_sum(workspace: Workspace, node: Node) -> bool:
 
 def _have_as_many_rows(workspace: Workspace, node: Node, tensors: Sequence[Tensor]) -> bool:
     """Whether every request that needs `node` fails unless they do."""
-    graph, shapes = workspace.graph, workspace.shapes
-    outputs = graph.descendants([node.name]) & graph.anchors
-    always_run = set.intersection(*(graph.ancestors([name], graph.fed) for name in outputs))
+    shapes, always_run = workspace.shapes, workspace.always_run_with(node)
 
     def rows(of: Sequence[Tensor]) -> set[Dim]:
         return {dims[0] for dims in map(shapes.dims, of) if dims}
