@@ -23,7 +23,8 @@ def replay_on_running(
     tolerances: Mapping[str, float],
 ) -> list[SignatureReport]:
     """Sends nothing that writes state, and no NaN."""
-    skipped = dict.fromkeys(_state_readers(recording), "It reads state that requests change.")
+    reads_state = "It reads state that other requests write, so its answers cannot be predicted."
+    skipped = dict.fromkeys(_state_readers(recording), reads_state)
     for name, probe in recording.probes.items():
         if probe.writes_state:
             skipped[name] = "It writes state, so it is not sent to a running server."
@@ -45,10 +46,8 @@ def _state_readers(recording: Recording) -> Iterable[str]:
         if call.inputs is not probe.requests[0] or probe.writes_state:
             continue
         for key in probe.answers[0].keys() - probe.random:
-            first, allowed = (
-                probe.answers[0][key],
-                default_tolerance(probe.signature.outputs[key].dtype),
-            )
+            first = probe.answers[0][key]
+            allowed = default_tolerance(probe.signature.outputs[key].dtype)
             if (
                 not call.expected
                 or Scale([first]).difference(first, call.expected[key]).relative > allowed

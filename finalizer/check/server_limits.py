@@ -26,7 +26,7 @@ _NO_PYTHON = "TF Serving runs no Python. Replace tf.py_function and tf.numpy_fun
 _XLA = "It is XLA-compiled: start TF Serving with --xla_cpu_compilation_enabled."
 JAX_VERSION = "jax_version"
 _NEWER_MODULE = (
-    "`finalize` writes an older form if tf-finalizer[jax] is installed, unless the module is "
+    "`finalize` writes an older version if tf-finalizer[jax] is installed, unless the module is "
     "sharded or needs a newer op. Otherwise check on a newer TF Serving (--server, --image)."
 )
 _REFUSED_MODULE = re.compile(r"XlaCallModuleOp with version (\d+) is not supported by .*?<= (\d+)")
@@ -47,7 +47,7 @@ _MISSING_STATE = (
 def graph_flags(meta_graph: Any) -> Iterator[Flag]:
     graph_def = meta_graph.graph_def
     if found := sorted({node.op for node in graph_def.node} & PYTHON_OPS):
-        message = f"The model does not load with {found[0]} in its graph, even unused: {_NO_PYTHON}"
+        message = f"A graph that holds {found[0]} does not load, even unused. {_NO_PYTHON}"
         yield Flag("python_op", None, message, is_fatal=True)
     if pinned := next(filter(is_pinned_elsewhere, graph_def.node), None):
         message = (
@@ -89,9 +89,7 @@ def _why_too_new(node: Any, meta_graph: Any) -> str | None:
         return f"Its JAX module has version {version}, and TF Serving 2.19 takes at most {most}."
     written = stablehlo_version(node.attr["module"].s) if is_finalized(meta_graph) else None
     if written and _numbers(written) > _numbers(OLDER_STABLEHLO):
-        return (
-            f"Its JAX module is StableHLO {written}, and TF Serving 2.19 reads {OLDER_STABLEHLO}."
-        )
+        return f"Its JAX module is StableHLO {written}; TF Serving 2.19 reads {OLDER_STABLEHLO}."
     return None
 
 
@@ -113,18 +111,19 @@ def refused_module(error: str) -> str | None:
 def signature_flags(probe: SignatureProbe, *, batching: bool) -> Iterator[Flag]:
     if probe.lacks_state:
         yield Flag("missing_state", probe.name, _MISSING_STATE, is_fatal=True)
-    if batching and probe.signature.is_dense and (problem := _unbatchable(probe)):
-        message = f"With batching on, TF Serving fails or splits it wrongly: {problem}."
+    if not batching or not probe.signature.is_dense:
+        return
+    ports = probe.signature.inputs
+    if problem := _unbatchable(probe):
+        message = f"TF Serving cannot batch its requests: {problem}. Serve it without batching."
         yield Flag("batching", probe.name, message, is_fatal=True)
-    elif batching and probe.signature.is_dense:
-        ports = probe.signature.inputs
-        if keys := [k for k, port in ports.items() if port.shape is None or None in port.shape[1:]]:
-            message = (
-                f"The length of {', '.join(map(repr, keys))} can vary. With batching on, requests "
-                "of unequal lengths fail together, and pad_variable_length_inputs changes "
-                "their answers. Pad to one length in the client."
-            )
-            yield Flag("batching", probe.name, message, is_fatal=False)
+    elif keys := [k for k, port in ports.items() if port.shape is None or None in port.shape[1:]]:
+        message = (
+            f"The length of {', '.join(map(repr, keys))} can vary. TF Serving fails a batch of "
+            "requests whose lengths differ, and pad_variable_length_inputs changes their answers. "
+            "Pad to one length in the client."
+        )
+        yield Flag("batching", probe.name, message, is_fatal=False)
 
 
 def failure_flags(signatures: Iterable[SignatureReport]) -> list[Flag]:

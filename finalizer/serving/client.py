@@ -186,7 +186,7 @@ class Client:
         Raises:
             RequestError: The call failed.
         """
-        return self._status(self._deadline(None))
+        return responses.read_status(self._status(self._deadline(None))[0])
 
     def metadata(self) -> Metadata:
         """Asks about the version that would answer.
@@ -219,8 +219,7 @@ class Client:
         Raises:
             RequestError: The call failed.
         """
-        request = get_model_status_pb2.GetModelStatusRequest()
-        _, call = self._call(self._models.GetModelStatus, request, self._deadline(None))
+        _, call = self._status(self._deadline(None))
         return EMBEDDED_HEADER in [tuple(pair) for pair in call.trailing_metadata() or ()]
 
     def wait_until_ready(self, timeout: float = 60.0) -> None:
@@ -290,10 +289,9 @@ class Client:
         }
         return f"{code} from {self.address}: {details}{advice.get(code, '')}"
 
-    def _status(self, deadline: float) -> list[VersionStatus]:
+    def _status(self, deadline: float) -> tuple[Any, Any]:
         request = get_model_status_pb2.GetModelStatusRequest()
-        response, _ = self._call(self._models.GetModelStatus, request, deadline)
-        return responses.read_status(response)
+        return self._call(self._models.GetModelStatus, request, deadline)
 
     def _metadata(self, deadline: float) -> Metadata:
         request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
@@ -304,7 +302,7 @@ class Client:
 
     def _raise_failed_load(self, deadline: float) -> None:
         try:
-            versions = self._status(deadline)
+            versions = responses.read_status(self._status(deadline)[0])
         except RequestError:
             return
         if versions and versions[0].error_code != "OK" and {v.state for v in versions} == {"END"}:

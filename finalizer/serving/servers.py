@@ -140,7 +140,6 @@ class ExternalServer(Server):
 
     @contextlib.contextmanager
     def _serve(self, load: Load, onednn: bool | None, apart: bool) -> Iterator[Client]:
-        folder = load.folder
         # Under a name of its own, no other server that took the port can answer for this model.
         name = f"finalizer-{uuid.uuid4().hex[:12]}"
         flags = [
@@ -156,9 +155,9 @@ class ExternalServer(Server):
                 os.chmod(base_path, 0o755)
                 environment = server_environment(onednn)
                 flags += self._config_flags(base_path, load)
-                process, address = self._process(folder, base_path, name, flags, environment)
+                process, address = self._process(load.folder, base_path, name, flags, environment)
             except (OSError, tf.errors.OpError) as error:
-                raise CheckError(f"Cannot prepare {folder} for {self._place}: {error}") from error
+                raise CheckError(f"Cannot stage {load.folder} for the server: {error}") from error
             with process, _check_client(address, name) as client:
                 process.wait_for(client, f"The {self._place}")
                 try:
@@ -229,7 +228,7 @@ def check_server_choice(server: str, images: Names) -> None:
     for name in names:
         containers.check_image_name(name)
     if names and server not in ("auto", "container"):
-        raise InputError(f"An image needs --server container, not {server}.")
+        raise InputError(f"--image needs --server container or auto, not {server}.")
 
 
 def choose_servers(

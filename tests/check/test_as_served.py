@@ -108,13 +108,25 @@ def test_rounding_is_learnt_from_the_two_settings_where_no_input_is_a_float(tmp_
         compare(far, reference)
 
 
+# It declares the few functions of TensorFlow's C API itself: their headers take long to compile.
 OP_SOURCE = """
-#include "tensorflow/c/kernels.h"
-#include "tensorflow/c/ops.h"
+extern "C" {
+void* TF_NewStatus();
+void TF_DeleteStatus(void*);
+void TF_DeleteTensor(void*);
+void TF_GetInput(void*, int, void**, void*);
+void TF_SetOutput(void*, int, void*, void*);
+void* TF_NewOpDefinitionBuilder(const char*);
+void TF_OpDefinitionBuilderAddInput(void*, const char*);
+void TF_OpDefinitionBuilderAddOutput(void*, const char*);
+void TF_RegisterOpDefinition(void*, void*);
+void* TF_NewKernelBuilder(const char*, const char*, void*, void (*)(void*, void*), void*);
+void TF_RegisterKernelBuilder(const char*, void*, void*);
+}
 
-static void pass_on(void*, TF_OpKernelContext* context) {
-  TF_Status* status = TF_NewStatus();
-  TF_Tensor* tensor;
+static void pass_on(void*, void* context) {
+  void* status = TF_NewStatus();
+  void* tensor;
   TF_GetInput(context, 0, &tensor, status);
   TF_SetOutput(context, 0, tensor, status);
   TF_DeleteTensor(tensor);
@@ -122,8 +134,8 @@ static void pass_on(void*, TF_OpKernelContext* context) {
 }
 
 static bool registered = [] {
-  TF_Status* status = TF_NewStatus();
-  TF_OpDefinitionBuilder* op = TF_NewOpDefinitionBuilder("PassOn");
+  void* status = TF_NewStatus();
+  void* op = TF_NewOpDefinitionBuilder("PassOn");
   TF_OpDefinitionBuilderAddInput(op, "x: float");
   TF_OpDefinitionBuilderAddOutput(op, "y: float");
   TF_RegisterOpDefinition(op, status);
@@ -138,12 +150,14 @@ static bool registered = [] {
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++ to compile an op with")
 def test_a_custom_op_is_flagged_and_reaches_the_second_process(tmp_path):
     (tmp_path / "op.cc").write_text(OP_SOURCE)
-    flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
+    flags = tf.sysconfig.get_link_flags()
     subprocess.run(
         ["g++", "-shared", "-fPIC", "op.cc", "-o", "op.so", *flags], cwd=tmp_path, check=True
     )
     script = """
-        import finalizer, json, tensorflow as tf
+        from finalizer.base.imports import quick_imports
+        with quick_imports():
+            import finalizer, json, tensorflow as tf
         library = tf.load_op_library("./op.so")
         for name, double in {"one": lambda x: x * 2, "other": lambda x: x + x}.items():
             serve = tf.function(lambda x: library.pass_on(double(x)), [tf.TensorSpec([None])])

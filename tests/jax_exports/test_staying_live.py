@@ -59,7 +59,9 @@ def test_what_each_platform_computes_in_its_own_way_stays(tmp_path):
     assert_answers_as_jax(outcome, model)
     assert live_ops(outcome.saved)["dot_general"] == 1
     assert [each.dtype for each in outcome.changes.cached] == ["float32", "bool", "bool"]
-    assert outcome.reasons(RULE) == "each platform computes it in its own way"
+    assert (
+        outcome.reasons(RULE) == "it depends on the platform (CPU, GPU or TPU) that runs the module"
+    )
     assert module_nodes(outcome.saved)[0].attr["platforms"].list.s == [b"TPU", b"CPU"]
 
 

@@ -177,7 +177,10 @@ def test_dockers_client_and_a_model_that_is_one_percent_off(image, cli, tmp_path
 
 LIBRARY_USER = """
 import os, sys, threading, time
-from finalizer.serving.servers import choose_servers
+from finalizer.base.imports import quick_imports
+
+with quick_imports():
+    from finalizer.serving.servers import choose_servers
 
 def check():
     with choose_servers("container", sys.argv[1])[0].serve(sys.argv[2]):

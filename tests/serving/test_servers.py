@@ -72,7 +72,7 @@ def test_the_weights_are_freed_on_exit(model):
 
 def test_a_version_outlives_its_last_request(model):
     versions = VersionTable()
-    versions.set_available("m", 1, load_servable(str(model("times2")), Flags()))
+    versions.put("m", 1, load_servable(str(model("times2")), Flags()))
     with versions.lease(model_pb2.ModelSpec(name="m")) as (_, servable):
         versions.unload("m", 1)
         assert versions.numbers("m", "UNLOADING") == {1}

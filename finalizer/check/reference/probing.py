@@ -61,7 +61,7 @@ class SignatureProbe:
     def unservable(self) -> str:
         """Why no server can run this signature, if none can."""
         if self.ops & PYTHON_OPS:
-            return "A server cannot run Python."
+            return "It calls Python code (tf.py_function), which a server cannot run."
         return "" if self.signature.is_dense else "Predict cannot carry sparse or ragged tensors."
 
 

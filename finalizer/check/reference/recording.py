@@ -26,14 +26,12 @@ from finalizer.runtime.effects import is_random, writes_state, writing_signature
 from finalizer.runtime.meta_graph import Signature, reachable_nodes, signatures_of
 from finalizer.runtime.session import Arrays, SessionModel
 from finalizer.serving.protocol.codec import decode
+from finalizer.serving.protocol.messages import DEFAULT_SIGNATURE
 from finalizer.serving.protocol.warmup import read_warmup
 from finalizer.storage.saved_model import SavedModel
 
 _MIN_WRITES = 3
-_METHODS = {
-    "tensorflow/serving/classify": "classify",
-    "tensorflow/serving/regress": "regress",
-}
+_METHODS = {f"tensorflow/serving/{method}": method for method in ("classify", "regress")}
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,7 @@ class Recording:
 
 
 def record(
-    reference: SavedModel,
-    given: Mapping[str, list[Arrays]],
-    *,
-    writers: Collection[str] = (),
+    reference: SavedModel, given: Mapping[str, list[Arrays]], *, writers: Collection[str] = ()
 ) -> Recording:
     """`writers` are signatures to treat as writing state, whether or not the reference's do."""
     probes = {
@@ -108,9 +103,7 @@ def _new_probe(reference: SavedModel, signature: Signature, model_writes: bool) 
 
 
 def _run_probes(
-    reference: SavedModel,
-    probes: list[SignatureProbe],
-    given: Mapping[str, list[Arrays]],
+    reference: SavedModel, probes: list[SignatureProbe], given: Mapping[str, list[Arrays]]
 ) -> None:
     readers = [probe for probe in probes if not probe.writes_state]
     writers = [probe for probe in probes if probe.writes_state]
@@ -138,7 +131,7 @@ def _calls_of(probe: SignatureProbe) -> list[Call]:
     fitting = [call for call in calls[:3] if parses and _fits(method, call)]
     by_method = [dataclasses.replace(call, method=method) for call in fitting]
     if method and calls and not by_method:
-        note = f"Its tensors do not fit the {method.title()} call, so only Predict was used."
+        note = f"Checked over Predict only: the {method.title()} API cannot carry its tensors."
         probe.notes = list(dict.fromkeys([*probe.notes, note]))
     smallest = min(probe.requests, key=variation.request_size, default={})
     repeats = [
@@ -227,7 +220,7 @@ def fresh_session(model: SavedModel) -> SessionModel:
     with contextlib.suppress(RequestError, KeyError, tf.errors.OpError):
         for log in read_warmup(model.folder) if writers else ():
             request = log.predict_log.request
-            name = request.model_spec.signature_name or "serving_default"
+            name = request.model_spec.signature_name or DEFAULT_SIGNATURE
             if log.HasField("predict_log") and name in writers:
                 session.run(name, {key: decode(value) for key, value in request.inputs.items()})
     return session

@@ -44,7 +44,7 @@ def probe_signatures(
         try:
             if probe.name in given and (refusal := _use_given(session, probe, given[probe.name])):
                 refusals[probe.name] = refusal
-                probe.notes.append(f"The given inputs do not suit this signature: {refusal}")
+                probe.notes.append(f"This signature rejects the given inputs. On {refusal}")
             if probe.requests:
                 _cover(session, source, probe, None)
             elif not probe.skipped:
@@ -89,16 +89,14 @@ def _generate(session: SessionModel, source: RequestSource, probe: SignatureProb
         probe.skipped = "It writes files, so it is run only on given inputs."
         return
     if odd := [k for k, port in probe.signature.inputs.items() if port.dtype in _HANDLE_TYPES]:
-        probe.skipped = f"No request can hold a value for its input {odd[0]!r}."
+        probe.skipped = f"Its input {odd[0]!r} is a variant or resource, which cannot be sent."
         return
     if found := _first_request(session, source, probe):
         maker, request, answer = found
         probe.requests, probe.answers = [request], [answer]
         refused = sum(not _add(session, probe, each) for each in maker.others())
         if refused > 1:  # One is the trial of unknown words, which many models refuse.
-            probe.notes.append(
-                f"The reference refused {refused} more requests, which were left out."
-            )
+            probe.notes.append(f"Left out {refused} generated requests that the reference rejects.")
         _add_other_ranges(session, probe, maker)
         _cover(session, source, probe, maker)
 
@@ -206,9 +204,9 @@ def _is_hopeless(probe: SignatureProbe, error: tf.errors.OpError) -> bool:
     if isinstance(error, tf.errors.FailedPreconditionError) and tells_of_missing_state(text):
         probe.skipped, probe.lacks_state = f"It does not run in a session: {text}", True
     elif probe.ops & PYTHON_OPS and "callback" in text:
-        probe.skipped = "It calls Python code that is not in the model."
+        probe.skipped = "It calls a tf.py_function, whose code a SavedModel does not store."
     elif "No OpKernel" in text or "Op type not registered" in text:
         probe.skipped = f"This TensorFlow cannot run it: {text.partition(' used by')[0]}."
     elif isinstance(error, tf.errors.DeadlineExceededError):
-        probe.skipped = f"A generated request took over {_GENERATED_TIMEOUT:.0f} s."
+        probe.skipped = f"A generated request took over {_GENERATED_TIMEOUT:.0f} s. Give --inputs."
     return bool(probe.skipped)

@@ -92,9 +92,9 @@ class Border:
         if reason := operations.why_not_movable(op, self._functions):
             return reason
         if not self._by_platform.isdisjoint(read):
-            return "each platform computes it in its own way"
+            return "it depends on the platform (CPU, GPU or TPU) that runs the module"
         if is_guarded and any(name_of(each) == "while" for each in within(op)):
-            return "it is a loop that may end only under the condition that it runs in"
+            return "it is a loop inside a branch or loop, and might never end if run outside it"
         if not all(map(operations.is_static, op.results)):
             return "its size is not known until it is computed"
         return None
@@ -112,7 +112,7 @@ class Border:
         self._fixed.append(_Fixed(op, name, read, is_computed, is_worthwhile, size))
 
     def _walk_back(self) -> set[_Fixed]:
-        """The ops whose results requests will read. What is not stored hands the wish on."""
+        """The ops to store. In place of one that is not stored, requests read its operands."""
         border, wanted, only = set(), self._wanted, self._job.only
         too_large: dict[Value, int] = {}
         for each in reversed(self._fixed):
@@ -136,7 +136,7 @@ class Border:
             return False
         kind = name_of(each.op)
         readers = {name_of(use.owner) for value in used for use in value.uses}
-        if kind == "transpose":  # A product reads its operand either way round.
+        if kind == "transpose":  # A matmul reads its operand either way round.
             return readers != {"dot_general"}
         if kind == "reshape":
             return each.is_computed and readers == {"func.return"}

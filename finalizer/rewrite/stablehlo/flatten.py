@@ -86,7 +86,7 @@ def _structure(block: Block, numbers: dict[Value, int]) -> Hashable:
 
 
 def _stop_carrying_invariants(loop: Op) -> None:
-    """JAX hands a loop its weights as state. A region may just as well read them from outside."""
+    """JAX passes loop-invariant weights as state. A region can read them from outside instead."""
     test, body = blocks(loop)
     end, given = last(body), list(loop.operands)
     kept = []
@@ -121,7 +121,7 @@ def _stop_carrying_invariants(loop: Op) -> None:
 
 
 def remove_unused(program: Program) -> None:
-    """Ops without effects whose results nothing reads, and functions that nothing calls."""
+    """Removes dead code: unused ops without side effects, and functions that nothing calls."""
     functions = program.functions()
     _remove_unused_ops(program.body, functions)
     needed = {"main", *functions_reached(functions, [program.main])}

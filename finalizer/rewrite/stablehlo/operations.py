@@ -65,13 +65,13 @@ def why_not_movable(op: Op, functions: dict[str, Op]) -> str | None:
     for each in _run_by(op, functions):
         if (name := name_of(each)) == "custom_call":
             target = each.attributes["call_target_name"].value
-            return f"{target} is a custom call, which may depend on the server or have effects"
+            return f"{target} is a custom call, which may depend on the server or have side effects"
         if name.startswith("rng"):
-            return "it draws random numbers in a way that depends on the platform or on state"
+            return "it draws random numbers, which may differ by platform or from call to call"
         if any(map(is_token, [*each.operands, *each.results])):
-            return "it has effects"
+            return "it has side effects"
         if name not in _PURE and name not in _STRUCTURE:
-            return f"{name} may do more than compute a value"
+            return f"{name} is not known to be free of side effects"
     return None
 
 

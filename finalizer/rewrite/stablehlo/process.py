@@ -17,8 +17,7 @@ _LONGEST_CAUSE = 200
 def require_jaxlib() -> None:
     if importlib.util.find_spec("jaxlib") is None:
         raise ModuleError(
-            "looking inside it needs jaxlib, on Python 3.11 or newer: "
-            "pip install 'tf-finalizer[jax]'"
+            "reading a JAX module needs Python 3.11 or newer, and pip install 'tf-finalizer[jax]'"
         )
 
 
@@ -39,7 +38,7 @@ def run(job: Call | Cut) -> Summary | Parts:
                 raise ModuleError(f"jaxlib failed on it ({cause})") from None
     except OSError as error:
         cause = error.strerror or f"it took over {_MOST_SECONDS} s"
-        raise ModuleError(f"the process that reads it did not finish: {cause}") from error
+        raise ModuleError(f"jaxlib did not finish reading it: {cause}") from error
     if isinstance(reply, ModuleError):
         raise reply
     return reply

@@ -61,7 +61,7 @@ class Program:
                 del op.attributes[_SHARDING_RULE]
         program = cls(module, version, call.platforms > 1)
         if (len(program.inputs), len(program.outputs)) != (call.inputs, call.outputs):
-            raise ModuleError("it takes its arguments by a convention that is not known here")
+            raise ModuleError("finalizer does not know its calling convention")
         return program
 
     @classmethod

@@ -59,7 +59,7 @@ def model_configs(config: Any) -> dict[str, Any]:
             raise InputError(f"{name!r} needs an absolute base_path, not {model.base_path!r}.")
         if model.HasField("logging_config"):
             raise InputError(
-                "Request logging is implemented neither here nor in the stock TF Serving. "
+                "Neither the embedded server nor the official TF Serving can log requests. "
                 f"Drop the logging_config of {name!r}, and log requests in the client."
             )
         models[name] = model

@@ -35,7 +35,7 @@ class Flags:
     ssl_config_file: str = _flag("", "Serve with TLS: a file with an SSLConfig in text form.")
     saved_model_tags: str = _flag("serve", "The graph's comma-separated tags.")
     file_system_poll_wait_seconds: float = _flag(
-        1.0, "Seconds between looks for new versions. 0: look once."
+        1.0, "Seconds between scans for new versions. 0: scan once, at the start."
     )
     model_config_file_poll_wait_seconds: float = _flag(
         0.0, "Seconds between reads of the model config file. 0: read once."
@@ -43,7 +43,7 @@ class Flags:
     max_num_load_retries: int = _flag(5, "How many times to retry a failed load.")
     load_retry_interval_micros: int = _flag(60_000_000, "Microseconds before each retry.")
     allow_version_labels_for_unavailable_models: bool = _flag(
-        False, "Let a new label name a version that has not loaded."
+        False, "Let a new label point to a version that has not loaded yet."
     )
     enable_model_warmup: bool = _flag(True, "Replay a version's warmup requests at load.")
     num_request_iterations_for_warmup: int = _flag(

@@ -44,9 +44,8 @@ class _Manager:
         self._stopped = threading.Event()
         self._models: dict[str, Any] = {}
         self._wanted: dict[str, dict[int, str]] = {}  # Folders, by model and version.
-        self._retries: dict[
-            tuple[str, int], tuple[int, float]
-        ] = {}  # Failures so far, next try's time.
+        # By model and version: the failures so far, and the time of the next try.
+        self._retries: dict[tuple[str, int], tuple[int, float]] = {}
         self._last_warning: dict[str, str] = {}
 
     def apply(self, config: Any, *, wait_for_versions: bool = False) -> None:
@@ -75,8 +74,8 @@ class _Manager:
                 if number not in available and not allowed:
                     raise RequestError(
                         f"The label {label!r} cannot point to version {number} of {name!r}, which "
-                        "is not available yet. Load the version first. For a new label, "
-                        "--allow_version_labels_for_unavailable_models also does.",
+                        "is not available yet. Load the version first or, if the label is new, "
+                        "pass --allow_version_labels_for_unavailable_models.",
                         code="FAILED_PRECONDITION",
                     )
         return {name: dict(model.version_labels) for name, model in models.items()}
@@ -121,7 +120,7 @@ class _Manager:
         if time.monotonic() < not_before:
             return
         self._retries.pop((name, number), None)
-        self.versions.set_loading(name, number)
+        self.versions.put(name, number, None)
         try:
             servable = load_servable(folder, self._flags, self._session_config)
         except Exception as error:  # Whatever is in that folder, the other versions go on.
@@ -132,10 +131,10 @@ class _Manager:
                 self._retries[name, number] = (failures + 1, time.monotonic() + pause)
                 log.warning("%s Trying again in %g s.", message, pause)
             else:
-                self.versions.set_failed(name, number, failure)
+                self.versions.put(name, number, failure)
                 log.warning("%s", message)
         else:
-            self.versions.set_available(name, number, servable)
+            self.versions.put(name, number, servable)
             log.info("Loaded version %d of %r from %s", number, name, folder)
 
     def _unload_unwanted(self, name: str, wanted: set[int]) -> None:
@@ -223,4 +222,5 @@ def _check_base_path(model: Any, *, may_be_empty: bool) -> None:
             "Give its parent folder, or make one with `finalizer publish`."
         )
     if not _by_policy(model, folders) and (folders or not may_be_empty):
-        raise InputError(f"{path} has no version to serve as {model.name!r}: {sorted(folders)}.")
+        which = f"that its version policy allows, only {sorted(folders)}" if folders else "yet"
+        raise InputError(f"{path} has no version of {model.name!r} {which}.")

@@ -214,7 +214,7 @@ class Servable:
     ) -> Arrays:
         dense_inputs = set(signature.inputs) == set(signature.definition.inputs)
         if not dense_inputs or not set(outputs) <= set(signature.outputs):
-            raise invalid(f"{signature.name!r} has sparse or ragged tensors, which gRPC lacks.")
+            raise invalid(f"Predict cannot carry {signature.name!r}'s sparse or ragged tensors.")
         if signature.name in self._refusals:
             code, message = self._refusals[signature.name]
             raise RequestError(message, code=code)

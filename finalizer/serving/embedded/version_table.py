@@ -30,16 +30,12 @@ class VersionTable:
         self._models: dict[str, dict[int, _Version]] = {}
         self.labels: Mapping[str, Mapping[str, int]] = {}
 
-    def set_loading(self, name: str, number: int) -> None:
-        self._set(name, number, _Version("LOADING"))
-
-    def set_available(self, name: str, number: int, servable: Servable) -> None:
-        self._set(name, number, _Version("AVAILABLE", servable))
-
-    def set_failed(self, name: str, number: int, error: RequestError) -> None:
-        self._set(name, number, _Version("END", error=error))
-
-    def _set(self, name: str, number: int, version: _Version) -> None:
+    def put(self, name: str, number: int, loaded: Servable | RequestError | None) -> None:
+        """Takes the result of a version's load, or None while it is loading."""
+        if isinstance(loaded, RequestError):
+            version = _Version("END", error=loaded)
+        else:
+            version = _Version("AVAILABLE" if loaded else "LOADING", loaded)
         with self._lock:
             self._models.setdefault(name, {})[number] = version
 

@@ -51,7 +51,7 @@ def serving_here(load: Load) -> Iterator[tuple[str, SessionModel]]:
     except RequestError as error:
         message = f"The embedded server cannot load the model. {error}"
         raise CheckError(message, blames_model=True) from error
-    versions.set_available("model", 1, servable)
+    versions.put("model", 1, servable)
     try:
         with listening(versions, flags) as address:
             yield address, servable.session

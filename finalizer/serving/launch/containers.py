@@ -94,7 +94,7 @@ def _is_native(engine: str, image: str) -> bool:
 
 def how_to_get(image: str) -> str:
     if _own_architecture() == _OFFICIAL_ARCHITECTURE:
-        return f"To get the real one: docker pull {image}"
+        return f"To check on TF Serving itself: docker pull {image}"
     return f"TF Serving's image is built for {_OFFICIAL_ARCHITECTURE} only."
 
 

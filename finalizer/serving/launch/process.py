@@ -90,7 +90,9 @@ class ServerProcess:
                 elif error.code != "DEADLINE_EXCEEDED":
                     what = f"could not serve the model ({error})"
                 elif _NEVER_LOADS.search(self.log()):
-                    what = "cannot see the model. Set TMPDIR to a folder that it may read"
+                    what = (
+                        "cannot see the model's temporary copy. Set TMPDIR to a folder it can read"
+                    )
                 elif time.monotonic() > deadline:
                     what = f"did not serve the model within {CHECK_TIMEOUT_SECONDS:g} s"
                 else:
