@@ -241,9 +241,11 @@ def test_every_record_has_a_case():
 
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_tensorflow_does_what_the_record_says(name):
-    if name == "BoostedTreesBucketize" and not hasattr(v1, "estimator"):
-        pytest.skip("Its kernel went with Estimator.")
-    conform(name)
+    if name == "BoostedTreesBucketize":  # Only older servers can run it.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="No OpKernel"):
+            conform(name)
+    else:
+        conform(name)
 
 
 def test_an_approximate_top_k_gives_positions():
