@@ -11,15 +11,15 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
 from finalizer.base.errors import CheckError, InputError
 from finalizer.check.compare.verdict import Outcome, joined, judge
-from finalizer.check.reference.recording import Call, Recording, fresh_session
+from finalizer.check.job import Job
+from finalizer.check.reference.recording import Call, fresh_session
 from finalizer.check.reference.reruns import Reruns
 from finalizer.check.reference.variation import note_rounding
-from finalizer.check.report import SignatureReport, VerifyReport
+from finalizer.check.report import SignatureReport
 from finalizer.check.sending import outcomes_of
 from finalizer.runtime.private import onednn_is_on
 from finalizer.runtime.session import SessionModel
@@ -40,27 +40,19 @@ def _fails_narrowly(reports: list[SignatureReport]) -> bool:
 
 
 class Replay:
-    def __init__(
-        self,
-        model: SavedModel,
-        reference: SavedModel,
-        recording: Recording,
-        tolerances: Mapping[str, float],
-        report: VerifyReport,
-        has_changed: bool,
-    ) -> None:
-        self._model, self._reference, self._recording = model, reference, recording
-        self._tolerances, self._report, self._has_changed = tolerances, report, has_changed
-        self._probes = probes = recording.probes
-        self._reruns = Reruns(reference, None if report.reference is None else model, recording)
+    def __init__(self, job: Job, has_changed: bool) -> None:
+        self._job, self._recording, self._has_changed = job, job.recording, has_changed
+        self._probes = probes = job.recording.probes
+        model = None if job.report.reference is None else job.model
+        self._reruns = Reruns(job.reference, model, job.recording)
         self._servable = {name for name, probe in probes.items() if not probe.unservable}
         # Past a write that cannot be sent, a server's state is not the reference's.
         stops = {name for name in probes.keys() - self._servable if probes[name].writes_state}
-        in_step = itertools.takewhile(lambda call: call.signature not in stops, recording.calls)
+        in_step = itertools.takewhile(lambda call: call.signature not in stops, job.recording.calls)
         self._sendable = [call for call in in_step if call.signature in self._servable]
 
     def on(self, servers: list[Server]) -> None:
-        report = self._report
+        report = self._job.report
         with self._reruns:
             if any(flag.kind == "python_op" and not flag.signature for flag in report.flags):
                 servers = []  # None would load it.
@@ -88,34 +80,30 @@ class Replay:
         calls = [call for call in self._first_calls() if call.expected and not call.is_repeat]
         unanswered = [Outcome(call, None) for call in calls]
         others = self._against_served_reference(server, not onednn_is_on(), unanswered)
-        found = [
-            note_rounding(
-                self._probes[call.signature], call.inputs, call.expected, other.call.expected
-            )
+        widened = [
+            note_rounding(self._probes[call.signature], call.inputs, call.expected, theirs)
             for call, other in zip(calls, others, strict=True)
-            if call.expected and other.call.expected
+            if call.expected and (theirs := other.call.expected)
         ]
-        return any(found)
+        return any(widened)
 
     def _in_a_session(self) -> None:
         with self._session() as session:
             outcomes = outcomes_of(self._recording.calls, lambda _: session)
         for name in self._probes:
             judged = self._judge(name, outcomes, IN_A_SESSION, onednn_is_on())
-            self._report.signatures.append(dataclasses.replace(judged, methods=[]))
-        self._report.runtimes = [IN_A_SESSION]
+            self._job.report.signatures.append(dataclasses.replace(judged, methods=[]))
+        self._job.report.runtimes = [IN_A_SESSION]
 
     def _with_own_setting(self, server: Server) -> list[SignatureReport]:
         calls, servable, onednn = self._recording.calls, self._servable, onednn_is_on()
-        with self._serving(server, self._model, onednn) as client:
-            if is_here := server.session is not None:
-                outcomes = outcomes_of(
-                    calls,
-                    lambda call: client if call.signature in servable else server.session or client,
-                )
-            else:
-                outcomes = outcomes_of(self._sendable, lambda _: client)
-        if not is_here and any(call.signature not in servable for call in calls):
+        with self._serving(server, self._job.model, onednn) as client:
+            here = server.session  # It also runs what Predict cannot carry.
+            outcomes = outcomes_of(
+                calls if here else self._sendable,
+                lambda call: here if here and call.signature not in servable else client,
+            )
+        if not here and any(call.signature not in servable for call in calls):
             needed = [
                 call
                 for call in calls
@@ -141,7 +129,7 @@ class Replay:
         if not names:
             return first
         try:
-            with self._serving(server, self._model, onednn) as client:
+            with self._serving(server, self._job.model, onednn) as client:
                 outcomes = outcomes_of(self._first_calls(), lambda _: client)
         except SettingUnavailableError as error:
             for report in first:
@@ -195,7 +183,7 @@ class Replay:
             served = [Outcome(call, call.expected) for call in missing]
             with (
                 contextlib.suppress(CheckError),
-                self._serving(server, self._reference, onednn) as client,
+                self._serving(server, self._job.reference, onednn) as client,
             ):
                 served = outcomes_of(missing, lambda _: client)
             known |= {(place, each.call.key): each.answer for each in served}
@@ -209,19 +197,18 @@ class Replay:
     def _judge(
         self, name: str, outcomes: list[Outcome], runtime: str, onednn: bool
     ) -> SignatureReport:
-        report = judge(self._probes[name], outcomes, runtime, self._tolerances, self._reruns)
+        report = judge(self._probes[name], outcomes, runtime, self._job.tolerances, self._reruns)
         report.onednn = [_SETTINGS[onednn]] if report.requests else []
         return report
 
     def _serving(
         self, server: Server, model: SavedModel, onednn: bool
     ) -> AbstractContextManager[Client]:
-        xla = any(flag.kind == "xla" for flag in self._report.flags)
         tags = list(model.meta_graph.meta_info_def.tags)
-        return server.serve(model.folder, tags, xla=xla, onednn=onednn)
+        return server.serve(model.folder, tags, xla=self._job.needs_xla, onednn=onednn)
 
     def _session(self) -> SessionModel:
         try:
-            return fresh_session(self._model)
+            return fresh_session(self._job.model)
         except InputError as error:
             raise CheckError(str(error), blames_model=True) from error

@@ -51,6 +51,10 @@ class SignatureReport:
     onednn: list[str] = field(default_factory=list)  # The settings that it ran with: "on", "off".
     unusual_requests: int = 0  # Those sent besides `requests`: empty, ill-sized, non-finite.
 
+    def fail(self, reason: str) -> None:
+        """For a fault outside the requests that `outputs` describe."""
+        self.status, self.reason, self.outputs = "failed", reason, []
+
 
 @dataclass
 class Flag:
@@ -102,6 +106,7 @@ class VerifyReport(Report):
     not_exercised: list[Unexercised] = field(default_factory=list)
     onednn: list[str] = field(default_factory=list)  # Empty for a running server, which won't say.
     reduced_precision: list[str] = field(default_factory=list)
+    guards: int = 0  # Those of which both sides ran. Only the command that made a model knows them.
 
     @property
     def not_verified(self) -> list[str]:

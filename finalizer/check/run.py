@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from finalizer.base.errors import CheckError, RequestError
 from finalizer.check.compare.signatures import signature_differences
 from finalizer.check.conclusion import conclude, raise_differences, warn
+from finalizer.check.guards.sides import GuardCheck
+from finalizer.check.job import Job
 from finalizer.check.latency import add_latencies
 from finalizer.check.options import CheckOptions
 from finalizer.check.reference.probing import batch_size
@@ -21,11 +23,11 @@ from finalizer.check.report import Flag, VerifyReport
 from finalizer.check.running import replay_on_running
 from finalizer.check.server_limits import graph_flags, signature_flags
 from finalizer.check.tolerances import checked_tolerances
-from finalizer.check.unusual.sending import Serving
 from finalizer.check.unusual.trial import UnusualTrial
+from finalizer.inputs.guard_requests import LoweredGuard
 from finalizer.inputs.read import read_inputs
 from finalizer.runtime.effects import writing_signatures
-from finalizer.runtime.meta_graph import is_finalized, reduced_precision_of, signatures_of
+from finalizer.runtime.meta_graph import reduced_precision_of, signatures_of
 from finalizer.runtime.session import Arrays
 from finalizer.serving.client import Client
 from finalizer.serving.servers import Server, choose_servers
@@ -57,8 +59,13 @@ class Checker:
         self._trial: UnusualTrial | None = None
         self._warned: set[str] = set()
 
-    def check(self, model: PathLike, label: str | None = None) -> Check:
-        """Raises CheckError or MismatchError. `label` names a staged model in the report."""
+    def check(
+        self, model: PathLike, label: str | None = None, guards: Sequence[LoweredGuard] = ()
+    ) -> Check:
+        """Raises CheckError or MismatchError. `label` names a staged model in the report.
+
+        Both sides of each of the model's `guards` must run.
+        """
         reference, options, tags = self._reference, self._options, self._tags
         if reference is not None and _same_folder(as_path(model), reference):
             reference = None
@@ -79,12 +86,12 @@ class Checker:
                     server.prepare()
             source = unpinned(source)
             recording = self._recording(source, served, reference is None)
-            report.flags = _flags(served, recording, options.batching)
-            replay = Replay(served, source, recording, chosen, report, has_changed)
+            report.flags = [*graph_flags(served.meta_graph), *_flags(recording, options)]
+            job = Job(served, source, recording, chosen, report)
             with _failing_with(report):
-                replay.on(servers)
-                if has_changed and all(each.status != "failed" for each in report.signatures):
-                    self._send_unusual(report, servers, served, source, recording, chosen)
+                Replay(job, has_changed).on(servers)
+            if has_changed and not job.has_failed:
+                self._beyond_the_recording(job, servers, guards)
             report.reduced_precision = reduced_precision_of(served.meta_graph)
             is_lossy = report.reduced_precision != reduced_precision_of(source.meta_graph)
             conclude(report, recording, options.for_serving, is_lossy)
@@ -93,33 +100,15 @@ class Checker:
         warn(report, self._warned)
         return Check(report, list(_warmup_requests(recording, report)))
 
-    def _send_unusual(
-        self,
-        report: VerifyReport,
-        servers: list[Server],
-        model: SavedModel,
-        reference: SavedModel,
-        recording: Recording,
-        tolerances: Mapping[str, float],
+    def _beyond_the_recording(
+        self, job: Job, servers: list[Server], guards: Sequence[LoweredGuard]
     ) -> None:
-        """A finalized model must answer these as its source does. Any other gets a warning."""
-        trial = self._trial = self._trial or UnusualTrial(recording.probes)
-        xla = any(flag.kind == "xla" for flag in report.flags)
-        for server in servers:
-            verified = {
-                each.name: each
-                for each in report.signatures
-                if (each.runtime, each.status) == (server.description, "verified")
-                and not recording.probes[each.name].twin_of
-            }
-            settings = {name: each.onednn for name, each in verified.items()}
-            faults = trial.faults(Serving(server, xla), model, reference, settings, tolerances)
-            for name, each in verified.items():
-                each.unusual_requests = trial.sent[name]
-                if name in faults and is_finalized(model.meta_graph):
-                    each.status, each.reason, each.outputs = "failed", faults[name], []
-                elif name in faults:
-                    report.flags.append(Flag("unusual_request", name, faults[name], is_fatal=False))
+        """The other sides of the guards, and the unusual requests."""
+        changes = GuardCheck(job, guards).run() if guards else {}
+        trial = self._trial = self._trial or UnusualTrial(job.recording.probes)
+        with _failing_with(job.report):
+            for server in () if job.has_failed else servers:
+                trial.run(job, server, changes)
 
     def _recording(self, source: SavedModel, served: SavedModel, is_own: bool) -> Recording:
         # A model that writes state where its reference does not needs another order of calls.
@@ -141,10 +130,8 @@ def _check_running(
     client: Client, reference: SavedModel, reference_label: str, options: CheckOptions
 ) -> VerifyReport:
     signatures = signatures_of(reference.meta_graph)
-    chosen, given = (
-        checked_tolerances(options.tolerances, signatures),
-        read_inputs(options.inputs, signatures),
-    )
+    chosen = checked_tolerances(options.tolerances, signatures)
+    given = read_inputs(options.inputs, signatures)
     report = VerifyReport(f"{client.model_name} at {client.address}", reference_label)
     with _failing_with(report):
         metadata = client.metadata()
@@ -157,11 +144,7 @@ def _check_running(
     report.differences = signature_differences(metadata.signatures, signatures)
     raise_differences(report)
     recording = record(reference, given)
-    report.flags = [
-        f
-        for probe in recording.probes.values()
-        for f in signature_flags(probe, batching=options.batching)
-    ]
+    report.flags = list(_flags(recording, options))
     with _failing_with(report):
         report.signatures = replay_on_running(
             client, report.runtimes[0], reference, recording, chosen
@@ -193,11 +176,9 @@ def _failing_with(report: VerifyReport) -> Iterator[None]:
         raise CheckError(message, report=report, blames_model=blamed) from error
 
 
-def _flags(model: SavedModel, recording: Recording, batching: bool) -> list[Flag]:
-    found = [
-        f for probe in recording.probes.values() for f in signature_flags(probe, batching=batching)
-    ]
-    return [*graph_flags(model.meta_graph), *found]
+def _flags(recording: Recording, options: CheckOptions) -> Iterator[Flag]:
+    for probe in recording.probes.values():
+        yield from signature_flags(probe, batching=options.batching)
 
 
 def _warmup_requests(recording: Recording, report: VerifyReport) -> Iterator[tuple[str, Arrays]]:

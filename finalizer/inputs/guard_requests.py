@@ -53,11 +53,13 @@ class Resized:
 
     def apply(self, signature: Signature, request: Arrays) -> Arrays:
         for key in _keys(signature, request, self.tensor):
-            if self.sizes and request[key].ndim > self.axis and request[key].size:
-                own = request[key].shape[self.axis]
+            value = request[key]
+            if self.sizes and value.ndim > self.axis and value.size:
+                own = value.shape[self.axis]
                 size = self.sizes[min(bisect.bisect_left(self.sizes, own), len(self.sizes) - 1)]
-                if size <= max(_LARGEST, own + self.sizes.step):
-                    return {key: resized(request[key], self.axis, size)}
+                least = own if is_image_axis(value, self.axis) else 0
+                if least <= size <= max(_LARGEST, own + self.sizes.step):
+                    return {key: resized(value, self.axis, size)}
         return {}
 
 
@@ -70,6 +72,11 @@ class WithNan:
     def apply(self, signature: Signature, request: Arrays) -> Arrays:
         keys = _keys(signature, request, self.tensor)
         return {key: with_one(request[key], np.nan) for key in keys if request[key].size}
+
+
+def is_image_axis(value: Array, axis: int) -> bool:
+    """oneDNN reads and writes past an image that is smaller than a window, in any model."""
+    return axis > 0 and value.ndim > 3
 
 
 def resized(value: Array, axis: int, size: int) -> Array:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from finalizer.check.compare.arrays import is_inexact
+from finalizer.check.reference.probing import SignatureProbe, batch_size, same_requests
+from finalizer.check.reference.variation import request_size
+from finalizer.inputs.guard_requests import RequestChanges, is_image_axis, resized, with_one
 from finalizer.runtime.meta_graph import Signature
 from finalizer.runtime.session import Array, Arrays
 
@@ -28,6 +31,47 @@ class Unusual:
     may_be_refused: bool = False
     is_finite: bool = True
     is_cropped: bool = False
+
+    def is_like(self, other: Unusual) -> bool:
+        return same_requests([self.inputs], [other.inputs])
+
+
+def ordinary_request(probe: SignatureProbe) -> Arrays:
+    """The smallest with several rows, cut to two, or else the smallest."""
+    usual = [each for each in probe.requests if id(each) not in probe.other_ranges]
+    request = min(usual, key=lambda each: (batch_size(each) == 1, request_size(each)))
+    is_free = all(not (port.shape or [None])[0] for port in probe.signature.inputs.values())
+    return {k: v[:2] for k, v in request.items()} if batch_size(request) and is_free else request
+
+
+def changed_requests(probe: SignatureProbe, changes: RequestChanges) -> list[Arrays]:
+    """The ordinary request with these changes.
+
+    Another input that had the size of a changed axis may or may not have to keep up, so then there
+    is a request for each case.
+    """
+    ordinary, changed, following = ordinary_request(probe), dict[str, Array](), dict[str, Array]()
+    for change in changes:
+        changed |= change.apply(probe.signature, ordinary | changed)
+    for key, value in changed.items():
+        for axis, (old, new) in enumerate(zip(ordinary[key].shape, value.shape, strict=False)):
+            for other, own in (ordinary | following).items():
+                follows = new > old or (new < old and not is_image_axis(own, axis))
+                if follows and other not in changed and own.shape[axis : axis + 1] == (old,):
+                    following[other] = resized(own, axis, new)
+    return [ordinary | following | changed, ordinary | changed][: 1 + bool(following)]
+
+
+def guard_requests(probe: SignatureProbe, changes: RequestChanges) -> Iterator[Unusual]:
+    ordinary = ordinary_request(probe)
+    for inputs in changed_requests(probe, changes):
+        yield Unusual(
+            probe.name,
+            "inputs for one side of a guard",
+            inputs,
+            may_be_refused=any(v.shape[1:] != ordinary[k].shape[1:] for k, v in inputs.items()),
+            is_finite=all(np.isfinite(each).all() for each in inputs.values() if is_inexact(each)),
+        )
 
 
 def unusual_requests(signature: Signature, ordinary: Arrays) -> Iterator[Unusual]:
@@ -54,14 +98,14 @@ def unusual_requests(signature: Signature, ordinary: Arrays) -> Iterator[Unusual
         yield Unusual(name, "round numbers", ordinary | whole)
     for keys in _groups(list(floats)):
         for value in (np.nan, np.inf, -np.inf):
-            changed = {key: _with_one(ordinary[key], value) for key in keys}
+            changed = {key: with_one(ordinary[key], value) for key in keys}
             yield Unusual(name, f"{value} in {keys[0]!r}", ordinary | changed, is_finite=False)
     integers = [key for key, value in ordinary.items() if value.dtype.kind == "i" and value.size]
     # A scalar may be a count of steps or of results, which would take long.
     for keys in _groups([key for key in integers if ordinary[key].ndim]):
         for value in (-1, _FAR_OUT_OF_RANGE):
             changed = {
-                key: _with_one(ordinary[key], min(value, np.iinfo(ordinary[key].dtype).max))
+                key: with_one(ordinary[key], min(value, np.iinfo(ordinary[key].dtype).max))
                 for key in keys
             }
             yield Unusual(name, f"{value} in {keys[0]!r}", ordinary | changed)
@@ -74,30 +118,18 @@ def _other_shapes(request: Arrays) -> Iterator[tuple[str, Arrays, int]]:
         for axis, size in enumerate(value.shape if value.size else ()):
             sharing.setdefault((axis, size), []).append(key)
     for (axis, size), keys in list(sharing.items())[: 2 * _MOST_INPUTS]:
-        # oneDNN reads and writes past an image that is smaller than a window, in any model.
-        is_image = axis > 0 and any(request[key].ndim > 3 for key in keys)
+        is_image = any(is_image_axis(request[key], axis) for key in keys)
         least = set() if is_image else {0, 1}
         for other in sorted({*least, (size + 1) // 2, size + 1} - {size}):
             kind = "empty inputs" if other == 0 else "another size"
-            yield kind, {key: _resized(request[key], axis, other) for key in keys}, axis
+            yield kind, {key: resized(request[key], axis, other) for key in keys}, axis
         for key in keys[:_MOST_INPUTS] if len(keys) > 1 else ():
             for other in sorted({*least, size + 1} - {size}):
-                yield "sizes that do not fit", {key: _resized(request[key], axis, other)}, axis
+                yield "sizes that do not fit", {key: resized(request[key], axis, other)}, axis
             if not is_image:
-                single = {each: _resized(request[each], axis, 1) for each in keys}
-                yield "sizes that broadcast", single | {key: _resized(request[key], axis, 3)}, axis
-
-
-def _resized(value: Array, axis: int, size: int) -> Array:
-    return np.take(value, np.arange(size) % value.shape[axis], axis)
+                single = {each: resized(request[each], axis, 1) for each in keys}
+                yield "sizes that broadcast", single | {key: resized(request[key], axis, 3)}, axis
 
 
 def _groups(keys: list[str]) -> list[list[str]]:
     return [keys[first::_MOST_INPUTS] for first in range(min(len(keys), _MOST_INPUTS))]
-
-
-def _with_one(array: Array, value: float) -> Array:
-    """In the middle of the first row."""
-    changed = array.copy()
-    changed.flat[(array[0].size if array.ndim > 1 else array.size) // 2] = value
-    return changed

@@ -10,18 +10,25 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from finalizer.base.errors import CheckError
 from finalizer.base.units import shapes_text
-from finalizer.check.reference.probing import SignatureProbe, batch_size
-from finalizer.check.reference.variation import nudged, request_size
+from finalizer.check.job import Job
+from finalizer.check.reference.probing import SignatureProbe
+from finalizer.check.reference.variation import nudged
+from finalizer.check.report import Flag
 from finalizer.check.unusual.judging import Expected, Refusal, Reply, difference, has_same_form
-from finalizer.check.unusual.requests import Unusual, unusual_requests
+from finalizer.check.unusual.requests import (
+    Unusual,
+    guard_requests,
+    ordinary_request,
+    unusual_requests,
+)
 from finalizer.check.unusual.sending import Serving
+from finalizer.inputs.guard_requests import RequestChanges
+from finalizer.runtime.meta_graph import is_finalized
 from finalizer.runtime.private import onednn_is_on
-from finalizer.runtime.session import Arrays
 from finalizer.serving.embedded.worker import SettingUnavailableError
 from finalizer.serving.servers import EmbeddedServer, Server
 from finalizer.storage.saved_model import SavedModel
@@ -32,44 +39,57 @@ class UnusualTrial:
 
     def __init__(self, probes: Mapping[str, SignatureProbe]) -> None:
         self._probes = probes
-        self.sent = Counter[str]()  # To each signature of the last model, and compared.
         self._known: dict[Hashable, dict[Unusual, Reply]] = {}
         self._requests = {
-            name: list(unusual_requests(probe.signature, _ordinary(probe)))
+            name: list(unusual_requests(probe.signature, ordinary_request(probe)))
             for name, probe in probes.items()
             if probe.requests and not (probe.writes_state or probe.unservable)
         }
-        self._nudged = {
-            each: dataclasses.replace(each, inputs={k: nudged(v) for k, v in each.inputs.items()})
-            for requests in self._requests.values()
-            for each in requests
-        }
+        self._for_guards: dict[str, list[Unusual]] = {name: [] for name in self._requests}
+        self._nudged = functools.cache(_nudged)
 
-    def faults(
-        self,
-        serving: Serving,
-        model: SavedModel,
-        reference: SavedModel,
-        settings: Mapping[str, Sequence[str]],
-        tolerances: Mapping[str, float],
-    ) -> dict[str, str]:
-        """The first of each signature in `settings`, which lists oneDNN's: "on", "off"."""
-        found: dict[str, str] = {}
-        self.sent.clear()
+    def run(self, job: Job, server: Server, changes: Mapping[str, list[RequestChanges]]) -> None:
+        """A finalized model must answer these as its source does. Any other gets a warning.
+
+        `changes` are the requests that the model's guards add to each signature.
+        """
+        reports = {
+            each.name: each
+            for each in job.report.signatures
+            if (each.runtime, each.status) == (server.description, "verified")
+            and each.name in self._requests
+            and not job.recording.probes[each.name].twin_of
+        }
+        requests = {name: self._requests_with(name, changes.get(name, ())) for name in reports}
+        faults: dict[str, str] = {}  # The first of each signature.
         for onednn in (onednn_is_on(), not onednn_is_on()):
             setting = "on" if onednn else "off"
-            names = [n for n, each in settings.items() if setting in each and n not in found]
-            requests = [each for name in names for each in self._requests.get(name, ())]
+            names = [n for n, each in reports.items() if setting in each.onednn and n not in faults]
+            sent = [each for name in names for each in requests[name]]
             try:
-                actual = serving.replies(model, requests, onednn, grappler=True)
+                actual = Serving(server, job.needs_xla).replies(job.model, sent, onednn, True)
             except SettingUnavailableError:  # A custom op that only this process has.
                 continue
-            server = self._server_for(reference, serving.server, actual)
-            for request, text in self._differences(server, reference, actual, onednn, tolerances):
-                shapes = shapes_text(request.inputs)
-                message = f"With oneDNN {setting}, a request with {request.kind} ({shapes}) {text}."
-                found.setdefault(request.signature, message)
-        return found
+            for request, text in self._differences(job, server, actual, onednn).items():
+                reports[request.signature].unusual_requests += onednn == onednn_is_on()
+                what = f"a request with {request.kind} ({shapes_text(request.inputs)})"
+                if text:
+                    faults.setdefault(request.signature, f"With oneDNN {setting}, {what} {text}.")
+        for name, fault in faults.items():
+            if is_finalized(job.model.meta_graph):
+                reports[name].fail(fault)
+            else:
+                job.report.flags.append(Flag("unusual_request", name, fault, is_fatal=False))
+
+    def _requests_with(self, name: str, changes: Sequence[RequestChanges]) -> list[Unusual]:
+        """A request is made once, so that it is sent once and the reference's reply is kept."""
+        requests, made = list(self._requests[name]), self._for_guards[name]
+        for change in dict.fromkeys(changes):
+            for new in guard_requests(self._probes[name], change):
+                if not any(map(new.is_like, requests + made)):
+                    made.append(new)
+                requests.append(next(filter(new.is_like, requests + made)))
+        return list(dict.fromkeys(requests))
 
     def _server_for(
         self, reference: SavedModel, server: Server, actual: Mapping[Unusual, Reply]
@@ -90,17 +110,15 @@ class UnusualTrial:
         return known
 
     def _differences(
-        self,
-        server: Server,
-        reference: SavedModel,
-        actual: Mapping[Unusual, Reply],
-        onednn: bool,
-        tolerances: Mapping[str, float],
-    ) -> Iterator[tuple[Unusual, str]]:
-        replies = functools.partial(self._replies, server, reference)
+        self, job: Job, server: Server, actual: Mapping[Unusual, Reply], onednn: bool
+    ) -> dict[Unusual, str]:
+        """For each request that was compared, how its answer differs, if it does."""
+        server = self._server_for(job.reference, server, actual)
+        replies = functools.partial(self._replies, server, job.reference)
 
         def judged(request: Unusual, expected: Expected, reply: Reply) -> str | None:
-            return difference(request, expected, reply, self._probes[request.signature], tolerances)
+            probe = self._probes[request.signature]
+            return difference(request, expected, reply, probe, job.tolerances)
 
         left, own = dict.fromkeys(actual, ""), onednn_is_on()
         seen: dict[Unusual, list[Reply]] = {each: [] for each in actual}
@@ -116,33 +134,28 @@ class UnusualTrial:
                 expected = Expected(known[request], None, known.get(firsts[request]))
                 text = judged(request, expected, actual[request])
                 if text and variant == variants[1]:
-                    moved = replies([self._nudged[each] for each in left], *variant)
-                    expected = dataclasses.replace(
-                        expected, nudged=moved.get(self._nudged[request])
+                    moved = replies(list(map(self._nudged, left)), *variant).get(
+                        self._nudged(request)
                     )
+                    expected = dataclasses.replace(expected, nudged=moved)
                     text = judged(request, expected, actual[request])
                 if text is None:
                     del left[request]
                 elif variant == (onednn, True) or not left[request]:
                     left[request] = text
-        self.sent.update(each.signature for each in actual if seen[each] and onednn == own)
-        for request, text in left.items():
+        for request in list(left):
             # For an image smaller than its window, oneDNN answers with memory that nothing wrote.
-            is_garbage = request.is_cropped and any(
+            if request.is_cropped and any(
                 has_same_form(each, actual[request]) and judged(request, Expected(other), each)
                 for each, other in itertools.permutations(seen[request], 2)
-            )
-            if text and not is_garbage:
-                yield request, text
+            ):
+                del left[request]
+        return {each: left.get(each, "") for each in actual if seen[each]}
 
 
 def _answers(replies: Mapping[Unusual, Reply], request: Unusual) -> bool:
     return request in replies and not isinstance(replies[request], Refusal)
 
 
-def _ordinary(probe: SignatureProbe) -> Arrays:
-    """The smallest with several rows, cut to two, or else the smallest."""
-    usual = [each for each in probe.requests if id(each) not in probe.other_ranges]
-    request = min(usual, key=lambda each: (batch_size(each) == 1, request_size(each)))
-    is_free = all(not (port.shape or [None])[0] for port in probe.signature.inputs.values())
-    return {k: v[:2] for k, v in request.items()} if batch_size(request) and is_free else request
+def _nudged(request: Unusual) -> Unusual:
+    return dataclasses.replace(request, inputs={k: nudged(v) for k, v in request.inputs.items()})

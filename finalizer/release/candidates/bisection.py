@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 
 from finalizer.base.progress import log
+from finalizer.check.guards.sides import GuardNotRunError
 from finalizer.release.candidates.trials import Trial, Trials
-from finalizer.rewrite.decisions import Decisions, Site
+from finalizer.rewrite.decisions import Decisions, Site, Vetoes
 
 # Each search costs several checks, so a rule that is at fault this often goes as a whole.
 _FAULTS_PER_RULE = 3
@@ -21,6 +23,11 @@ def first_passing(trials: Trials, decisions: Decisions, notes: list[str]) -> Tri
     """
     trial, faults = trials.check(decisions), Counter[str]()
     while (error := trial.error) and error.blames_model and trial.rewritten.sites:
+        if vetoes := _never_run(trial):  # The check names these itself, so there is no search.
+            decisions = trial.rewritten.decisions.with_vetoes(vetoes)
+            notes += _notes_on(vetoes)
+            trial = trials.check(decisions)
+            continue
         if not faults:
             log.info("The check failed. Looking for the rewrite at fault")
             if _fails_with(trials, trial, 0):
@@ -44,6 +51,18 @@ def first_passing(trials: Trials, decisions: Decisions, notes: list[str]) -> Tri
             return first_passing(trials, dataclasses.replace(taken, unchecked=unchecked), notes)
         trials.adopt(decisions)
     return trial
+
+
+def _never_run(trial: Trial) -> Vetoes:
+    reasons = trial.error.reasons if isinstance(trial.error, GuardNotRunError) else {}
+    found = {Site(guard.rule, guard.origin): reason for guard, reason in reasons.items()}
+    return {k: v for k, v in found.items() if not trial.rewritten.decisions.objection(k)}
+
+
+def _notes_on(never_run: Vetoes) -> Iterator[str]:
+    for (rule, reason), count in Counter((k.rule, v) for k, v in never_run.items()).items():
+        places = "1 place" if count == 1 else f"{count} places"
+        yield f"Left out {rule} in {places}: {reason}. {GuardNotRunError.ADVICE}"
 
 
 def _first_fault(trials: Trials, failed: Trial) -> Site:

@@ -61,10 +61,14 @@ class Trials:
         return self._candidate
 
     def check(self, decisions: Decisions, checker: Checker | None = None) -> Trial:
-        """Against the reference, which runs once for all candidates, unless `checker` is given."""
+        """Against the reference, which runs once for all candidates, unless `checker` is given.
+
+        The two sides of a guard are compared only with the reference.
+        """
         rewritten = self.build(decisions)
+        checker, guards = (checker, []) if checker else (self.checker, rewritten.guards)
         try:
-            return Trial(rewritten, (checker or self.checker).check(self._candidate, self.label))
+            return Trial(rewritten, checker.check(self._candidate, self.label, guards))
         except CheckError as error:
             return Trial(rewritten, None, error)
 

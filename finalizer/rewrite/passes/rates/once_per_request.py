@@ -19,7 +19,7 @@ from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, repeat_begun, 
 from finalizer.rewrite.guards import Predicate
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rates.draft import Draft, reads_shape, why_left_alone
-from finalizer.rewrite.passes.rates.sizes import is_fewer
+from finalizer.rewrite.passes.rates.sizes import repeats_rows
 from finalizer.rewrite.passes.rule import (
     Attempt,
     Replacement,
@@ -150,7 +150,7 @@ def few_are_picked_from(draft: Draft, repeat: Repeat) -> Predicate | None:
     """Whether a request brings no more rows than it picks. None if they are simply repeated."""
     if repeat.ids is None or repeat.counted_by:
         return None
-    return is_fewer(draft, repeat.rows, draft.dims(repeat.ids)[0], 1, repeat.ids)
+    return repeats_rows(draft, draft.dims(repeat.ids)[0], repeat.rows, repeat.ids)
 
 
 def repeated(draft: Draft, repeat: Repeat, rows: Tensor, near: Tensor) -> Tensor:

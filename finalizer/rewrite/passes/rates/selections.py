@@ -18,7 +18,6 @@ from finalizer.rewrite.passes.rates.draft import Draft
 
 SELECTORS = frozenset({"StridedSlice", "Slice", "GatherV2"})
 _ALL = WHOLE[0]
-_FEWEST_UNREAD = 2  # Positions for each id. With fewer, the gathers cost what they save.
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Gathered:
         size = draft.dims(self.node.inputs[0])[self.axis]
         if self.per_row and reads_kernel_rows and isinstance(size, int):
             return sizes.lookups_pay(draft, rows[0], count, size, self.node.tensor)
-        return sizes.is_fewer(draft, count, size, _FEWEST_UNREAD, self.node.tensor)
+        return sizes.reads_few(draft, count, size, self.node.tensor)
 
     def count(self, draft: Draft, size: Dim, near: Tensor) -> Tensor:
         return draft.size(self._dims(draft)[-1], self.node.inputs[1])

@@ -1,0 +1,1 @@
+"""Makes sure that both sides of each guard ran, and gave the reference's answer."""
