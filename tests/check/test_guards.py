@@ -50,6 +50,7 @@ def checked(source):
 @pytest.fixture
 def single_position(monkeypatch):
     """Adds a rule: mean(x, 1) = x[:, 0] at a length of 1. Its parts can be spoiled."""
+    usual = order.PASSES
 
     def add(*, quick=1.0, general=1.0, length=1, true_on=None, false_on=None):
         @rule(op("Mean", "x", constant(1)))
@@ -66,7 +67,7 @@ def single_position(monkeypatch):
             return Replacement(at.editor.guard(at.node, guards.Guard(test, first, mean)), "sliced")
 
         added = Pass("single position", Numerics.ROUNDING, rewrite, Stage.ALGEBRA)
-        monkeypatch.setattr(order, "PASSES", [added, *order.PASSES])
+        monkeypatch.setattr(order, "PASSES", [added, *usual])
 
     return add
 
@@ -141,6 +142,37 @@ def test_sides_run_in_a_signature_that_writes_state(tmp_path, single_position, g
     else:
         with pytest.raises(finalizer.MismatchError):
             checked(source)
+
+
+def in_a_branch(m, x):
+    return tf.cond(tf.size(x) > 0, lambda: single(m, x), lambda: tf.zeros([0, 8]))
+
+
+def in_a_loop(m, x):
+    def body(i, total):
+        return i + 1, total + tf.reduce_sum(single(m, x * tf.cast(i, x.dtype)), 0)
+
+    return tf.while_loop(lambda i, _: i < 3, body, (1, tf.zeros(8)))[1]
+
+
+@pytest.mark.parametrize("serve", [in_a_branch, in_a_loop])
+def test_a_guard_in_a_function_is_seen_and_forced(tmp_path, single_position, serve):
+    single_position()
+    assert checked(export(tmp_path / "right", serve)).guards == 1
+    graph = open_saved_model(tmp_path / "right" / "rewritten").meta_graph.graph_def
+    assert "Merge" not in {node.op for node in graph.node}
+    single_position(general=1.01)
+    with pytest.raises(finalizer.MismatchError, match="forced to their general side"):
+        checked(export(tmp_path / "wrong", serve))
+
+
+def test_a_guard_in_a_branch_that_no_request_takes_has_not_run(tmp_path, single_position):
+    def serve(m, x):
+        return tf.cond(tf.reduce_max(x) == 12345, lambda: single(m, x), lambda: x[:, 0])
+
+    single_position()
+    with pytest.raises(GuardNotRunError, match="reached its guard"):
+        checked(export(tmp_path, serve))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from finalizer.base.errors import CheckError
+from finalizer.base.walk import walk
 from finalizer.check.answers import AnswerStore
 from finalizer.check.compare.arrays import has_evidence
 from finalizer.check.compare.verdict import Outcome, judge
@@ -25,8 +26,9 @@ from finalizer.check.reference.recording import Call, answers_of, fresh_session
 from finalizer.check.reference.reruns import Reruns
 from finalizer.check.report import SignatureReport, VerifyReport
 from finalizer.check.unusual.requests import changed_requests
+from finalizer.graph.dataflow import Flow
+from finalizer.graph.ir import Graph
 from finalizer.inputs.guard_requests import GENERAL, QUICK, LoweredGuard, RequestChanges
-from finalizer.runtime.meta_graph import nodes_behind
 from finalizer.runtime.session import error_text, without_grappler
 from finalizer.storage.saved_model import SavedModel
 
@@ -86,14 +88,13 @@ class GuardCheck:
 
     def _find_outputs(self, guards: Sequence[LoweredGuard]) -> list[LoweredGuard]:
         """Returns the guards, less those of signatures that are not verified or repeat another."""
-        by_merge, excused = {guard.merge: guard for guard in guards}, set[LoweredGuard]()
+        flow, excused = Flow(Graph.parse(self._job.model.meta_graph.graph_def)), set[LoweredGuard]()
         for each in self._job.report.signatures:
             probe = self._recording.probes[each.name]
             compared = {out.name for out in each.outputs if out.status in ("ok", "random")}
-            fed = [port.tensor for port in probe.signature.inputs.values()]
             for key, port in probe.signature.outputs.items():
-                nodes = nodes_behind(self._job.model.meta_graph.graph_def, [port.tensor], fed)
-                for guard in (by_merge[node.name] for node in nodes if node.name in by_merge):
+                names = _computed_by(flow, port.tensor)
+                for guard in (guard for guard in guards if guard.merge in names):
                     if each.status != "verified" or probe.twin_of:
                         excused.add(guard)
                     else:
@@ -203,6 +204,15 @@ class GuardCheck:
         if quick:
             return "no request that the check could compare took the quick side of its guard"
         return "the check could not confirm the general side of its guard" if general else None
+
+
+def _computed_by(flow: Flow, tensor: str) -> set[str]:
+    """The nodes whose values it depends on. One that it only waits for does not count."""
+    names = set()
+    for value in walk([flow.value(tensor)], flow.computed_from):
+        inside = [] if flow.copied_from(value) else flow.graph.nodes_inside(flow.node(value))
+        names |= {value.tensor.node, *(node.name for node in inside)}
+    return names
 
 
 def _name(guard: LoweredGuard) -> str:
