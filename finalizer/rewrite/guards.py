@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from finalizer.graph.builder import Builder
-from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import Partial
 from finalizer.inputs.guard_requests import (
@@ -21,8 +20,6 @@ from finalizer.inputs.guard_requests import (
     QUICK,
     LoweredGuard,
     RequestChanges,
-    Resized,
-    WithNan,
 )
 from finalizer.rewrite.decisions import Site
 
@@ -32,7 +29,7 @@ _TEST = 2  # Among a guard's inputs, after the two sides.
 
 @dataclass(frozen=True)
 class Predicate:
-    """A boolean scalar, and how to change an ordinary request so that it is true, and false."""
+    """A boolean scalar, and a request on which it is true, and false: see `side_requests`."""
 
     tensor: Tensor
     true_on: RequestChanges
@@ -60,49 +57,6 @@ def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
     node.role = ROLE
     node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), guard.shape_only)}
     return node.tensor
-
-
-def at_least(dim: Dim, size: int, step: int = 1) -> RequestChanges:
-    """Makes `dim` one of size, size + step and so on, if it follows from an input's shape."""
-    return _sized(dim, range(size, tf.int32.max, step))
-
-
-def exactly(dim: Dim, size: int) -> RequestChanges:
-    """Makes `dim` that size, if it follows from an input's shape."""
-    return _sized(dim, range(size, size + 1))
-
-
-def _sized(dim: Dim, sizes: range) -> RequestChanges:
-    if isinstance(dim, int):
-        return ()
-    unknown = dim.unknown
-    if isinstance(unknown, Axis):
-        return (Resized(str(unknown.tensor), unknown.axis, sizes),)
-    if isinstance(unknown, Strided):
-        start, stop = (end * unknown.stride - unknown.offset for end in (sizes.start, sizes.stop))
-        return _sized(unknown.size, range(start, stop, sizes.step * unknown.stride))
-    if isinstance(unknown, Broadcast):
-        parts = list(unknown.sizes)
-    else:  # Of a product, one factor grows, or all shrink.
-        parts = sorted((Symbolic.of(each) for each, _ in dim.powers), key=repr)
-        parts, start = parts[: 1 if len(sizes) > 1 else None], -(-sizes.start // dim.factor)
-        sizes = range(start, start + len(sizes))
-    return tuple(change for part in sorted(parts, key=repr) for change in _sized(part, sizes))
-
-
-def nan_in(graph: Graph, tensors: Iterable[Tensor]) -> RequestChanges:
-    """Puts a NaN into each float input that the tensors are computed from."""
-    inputs = _inputs_behind(graph, tensors)
-    return tuple(WithNan(str(each)) for each in inputs if graph.dtype(each).is_floating)
-
-
-def empty_batch(graph: Graph, tensor: Tensor) -> RequestChanges:
-    return tuple(Resized(str(each), 0, range(1)) for each in _inputs_behind(graph, [tensor]))
-
-
-def _inputs_behind(graph: Graph, tensors: Iterable[Tensor]) -> list[Tensor]:
-    fed = graph.ancestors((each.node for each in tensors), stop=graph.fed) & graph.fed
-    return [each for name in sorted(fed) for each in graph.outputs(graph[name])]
 
 
 def opaque(graph: Graph, tensor: Tensor, shape: Partial = None) -> Tensor:

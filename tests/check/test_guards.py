@@ -22,6 +22,7 @@ from finalizer.rewrite.passes import order
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.canonical import grouped_convolutions
 from finalizer.rewrite.passes.rule import Replacement, require, rule
+from finalizer.rewrite.passes.side_requests import at_least, exactly
 from finalizer.rewrite.pipeline import Rewriter
 from finalizer.runtime.meta_graph import signatures_of
 from finalizer.storage.saved_model import open_saved_model
@@ -50,7 +51,7 @@ def checked(source):
 @pytest.fixture
 def single_position(monkeypatch):
     """Adds a rule: mean(x, 1) = x[:, 0] at a length of 1. Its parts can be spoiled."""
-    usual = order.PASSES
+    usual, place = order.PASSES, order.PASSES.index(grouped_convolutions.PASS)
 
     def add(*, quick=1.0, general=1.0, length=1, true_on=None, false_on=None):
         @rule(op("Mean", "x", constant(1)))
@@ -59,15 +60,15 @@ def single_position(monkeypatch):
             size = require(at.shapes.dims(x))[1]
             test = guards.Predicate(
                 build.equal(build.index(build.op("Shape", [x]), [1]), length),
-                guards.exactly(size, 1) if true_on is None else true_on,
-                guards.at_least(size, 2) if false_on is None else false_on,
+                exactly(at.workspace, size, 1) if true_on is None else true_on,
+                at_least(at.workspace, size, 2) if false_on is None else false_on,
             )
             first = build.mul(build.index(x, [slice(None), 0]), quick)
             mean = build.mul(build.copy(at.node, at.node.inputs), general)
             return Replacement(at.editor.guard(at.node, guards.Guard(test, first, mean)), "sliced")
 
         added = Pass("single position", Numerics.ROUNDING, rewrite, Stage.ALGEBRA)
-        monkeypatch.setattr(order, "PASSES", [added, *usual])
+        monkeypatch.setattr(order, "PASSES", [*usual[:place], added, *usual[place:]])
 
     return add
 
@@ -164,6 +165,14 @@ def test_a_guard_in_a_function_is_seen_and_forced(tmp_path, single_position, ser
     single_position(general=1.01)
     with pytest.raises(finalizer.MismatchError, match="forced to their general side"):
         checked(export(tmp_path / "wrong", serve))
+
+
+def test_the_request_of_a_rule_reaches_into_a_branch(tmp_path, single_position):
+    def serve(m, x):
+        return tf.cond(tf.size(x) > 0, lambda: pooled(m, x), lambda: tf.zeros([0, 8]))
+
+    single_position()
+    assert checked(export(tmp_path, serve)).guards == 1
 
 
 def test_a_guard_in_a_branch_that_no_request_takes_has_not_run(tmp_path, single_position):

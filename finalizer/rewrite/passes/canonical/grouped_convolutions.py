@@ -28,6 +28,7 @@ from finalizer.rewrite.passes.rule import (
     region_rule,
     require,
 )
+from finalizer.rewrite.passes.side_requests import empty_batch
 from finalizer.runtime.meta_graph import CALL_OPS
 
 _CONVOLUTIONS = frozenset({"Conv2D", "Conv3D"})
@@ -119,7 +120,7 @@ def _convolution(at: Attempt, node: Node, x: Tensor, kernel: Tensor) -> Tensor:
         has_pixels = build.op(
             "Greater", [build.op("Min", [sizes, zero], "sizes"), zero], "has_pixels"
         )
-        test = guards.Predicate(has_pixels, (), guards.empty_batch(at.graph, x))
+        test = guards.Predicate(has_pixels, (), empty_batch(at.workspace, x))
         empty = build.op("Fill", [sizes, build.constant(0, dtype)], "empty")
         result = at.editor.guard(at.node, guards.Guard(test, result, empty, shape_only=True))
     if is_last:

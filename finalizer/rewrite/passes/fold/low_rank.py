@@ -22,6 +22,7 @@ from finalizer.rewrite.passes.rule import (
     form_rule,
     require,
 )
+from finalizer.rewrite.passes.side_requests import nan_in
 from finalizer.rewrite.workspace import Workspace
 
 _FACTORED = op({"MatMul", "Einsum"}, "first", "second", name="kernel")
@@ -55,7 +56,7 @@ def _unless_infinite(at: Attempt, matmul: Matmul, found: Match, quick: Tensor) -
     live = {first: guards.opaque(graph, first, at.shapes.full(first))}
     kernel = guards.copies(graph, reversed(found.nodes), live)[matmul.kernel]
     general = at.build.copy(at.node, [matmul.x, kernel])
-    test = guards.Predicate(finite.test(at.build, doubts), (), guards.nan_in(graph, doubts))
+    test = guards.Predicate(finite.test(at.build, doubts), (), nan_in(at.workspace, doubts))
     return at.editor.guard(at.node, guards.Guard(test, quick, general))
 
 

@@ -23,6 +23,7 @@ from finalizer.rewrite.passes.rule import (
     region_rule,
     require,
 )
+from finalizer.rewrite.passes.side_requests import nan_in
 from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
 from finalizer.rewrite.workspace import Workspace
 
@@ -91,7 +92,7 @@ def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness]) -> Repla
     # Other rewrites rely on this one. Where it may have no guard, nothing fuses.
     if node.name in at.workspace.kept_exact or not at.editor.accepts(node):
         return Replacement(guards.copies(graph, nodes, apart=linear)[node.tensor], bypassed=nodes)
-    test = guards.Predicate(finite.test(at.build, doubts), (), guards.nan_in(graph, doubts))
+    test = guards.Predicate(finite.test(at.build, doubts), (), nan_in(at.workspace, doubts))
     quick = guards.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
     general = guards.copies(graph, nodes, apart=linear)[node.tensor]
     return Replacement(at.editor.guard(node, guards.Guard(test, quick, general)), bypassed=nodes)

@@ -21,6 +21,7 @@ from finalizer.rewrite.passes.rule import (
     require,
     rule,
 )
+from finalizer.rewrite.passes.side_requests import at_least, empty_batch
 
 _PADDED = op(
     "DepthwiseConv2dNative",
@@ -54,10 +55,10 @@ def _pads_alike(at: Attempt, x: Tensor, rests: list[int], stride: int) -> guards
     # oneDNN gives an empty result the shape of its input, which the padding is part of.
     fits = build.both(fits, build.op("Greater", [shape, 0]), "fits")
     height, width = (at.shapes.dims(x) or (0,) * 4)[1:3]
-    true_on = guards.at_least(height, rests[0] + stride, stride)
-    true_on += guards.at_least(width, rests[1] + stride, stride)
-    other = guards.at_least(height, rests[0] + 1, stride)
-    false_on = other if stride > 1 else guards.empty_batch(at.graph, x)
+    true_on = at_least(at.workspace, height, rests[0] + stride, stride)
+    true_on += at_least(at.workspace, width, rests[1] + stride, stride)
+    other = at_least(at.workspace, height, rests[0] + 1, stride)
+    false_on = other if stride > 1 else empty_batch(at.workspace, x)
     return guards.Predicate(build.op("All", [fits, 0], "fits"), true_on, false_on)
 
 

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Tensor
-from finalizer.rewrite.guards import Predicate, at_least, exactly
+from finalizer.rewrite.guards import Predicate
 from finalizer.rewrite.passes.rates.draft import Draft
+from finalizer.rewrite.passes.side_requests import at_least, exactly
 
 # To fetch a kernel's row takes as long as a matmul needs for this many, in a large batch.
 _ROWS_PER_LOOKUP = 64
@@ -25,33 +26,39 @@ def lookups_pay(
     """Whether `count` look-ups for each of `rows` beat a matmul with all the kernel's `classes`."""
     if isinstance(count, int) and count * _ROWS_PER_LOOKUP <= classes:
         return None
-    build = draft.build
+    build, workspace = draft.build, draft.workspace
     batch, ids = (build.cast(draft.size(dim, near), tf.float32, "size") for dim in (rows, count))
     share = classes / _ROWS_PER_LOOKUP
     limit = share * _READING_THE_KERNEL
     beyond = build.mul(batch, build.sub(ids, share, "size"), "size")
     test = build.op("LessEqual", [beyond, build.constant(limit, tf.float32)], "is_few")
     if isinstance(count, int):
-        return Predicate(test, exactly(rows, 1), at_least(rows, int(limit / (count - share)) + 1))
-    many = at_least(count, int(share + limit) + 1)
-    return Predicate(test, exactly(rows, 1) + exactly(count, 1), many)
+        return Predicate(
+            test,
+            exactly(workspace, rows, 1),
+            at_least(workspace, rows, int(limit / (count - share)) + 1),
+        )
+    many = at_least(workspace, count, int(share + limit) + 1)
+    return Predicate(test, exactly(workspace, rows, 1) + exactly(workspace, count, 1), many)
 
 
 def reads_few(draft: Draft, ids: Dim, positions: Dim, near: Tensor) -> Predicate | None:
     """Whether a gather leaves enough of its positions unread."""
     if not (test := _is_fewer(draft, ids, positions, _POSITIONS_PER_ID, near)):
         return None
-    enough = at_least(positions, _POSITIONS_PER_ID * _known(ids, 1))
-    too_many = at_least(ids, _known(positions, _MANY) // _POSITIONS_PER_ID + 1)
-    return Predicate(test, exactly(ids, 1) + enough, too_many)
+    workspace = draft.workspace
+    enough = at_least(workspace, positions, _POSITIONS_PER_ID * _known(ids, 1))
+    too_many = at_least(workspace, ids, _known(positions, _MANY) // _POSITIONS_PER_ID + 1)
+    return Predicate(test, exactly(workspace, ids, 1) + enough, too_many)
 
 
 def repeats_rows(draft: Draft, ids: Dim, rows: Dim, near: Tensor) -> Predicate | None:
     """Whether a gather picks at least as many rows as a request brings."""
     if not (test := _is_fewer(draft, rows, ids, 1, near)):
         return None
-    too_few = exactly(ids, 1) + at_least(rows, _known(ids, 1) + 1)
-    return Predicate(test, at_least(ids, _known(rows, _MANY)), too_few)
+    workspace = draft.workspace
+    too_few = exactly(workspace, ids, 1) + at_least(workspace, rows, _known(ids, 1) + 1)
+    return Predicate(test, at_least(workspace, ids, _known(rows, _MANY)), too_few)
 
 
 def _is_fewer(draft: Draft, few: Dim, many: Dim, times: int, near: Tensor) -> Tensor | None:
