@@ -14,7 +14,7 @@ _LISTED_FAULTS = 6
 
 def raise_differences(report: VerifyReport) -> None:
     if report.differences:
-        lines = ["The model's signatures are not the reference's.", *report.differences]
+        lines = ["The model's signatures differ from the reference's.", *report.differences]
         raise MismatchError("\n".join(lines), report=report)
 
 
@@ -32,32 +32,31 @@ def conclude(
         lines = [f"{each.name}: {each.reason}" for each in failed if not each.outputs]
         lines += (
             f"{each.name}/{output.name}: {output.detail} The relative error is "
-            f"{output.passing_tolerance:.3g}, and the tolerance {output.tolerance:.3g}."
+            f"{output.passing_tolerance:.3g}, and the tolerance is {output.tolerance:.3g}."
             for each in failed
             for output in each.outputs
             if output.status == "mismatch"
         )
-        what = "the model's in a session" if report.reference is None else "the reference's"
-        heading = f"The served answers differ from {what}."
+        what = "its own in a local session" if report.reference is None else "the reference's"
+        heading = f"The served model's answers differ from {what}."
         if all(" failed: " in each.reason for each in failed):
             heading = "A request failed on the server, though the reference answers it."
         lines = list(dict.fromkeys(lines))
         if len(lines) > _LISTED_FAULTS:
-            lines[_LISTED_FAULTS:] = [f"The report has {len(lines) - _LISTED_FAULTS} more."]
+            lines[_LISTED_FAULTS:] = [f"The report lists {len(lines) - _LISTED_FAULTS} more."]
         if is_lossy:
             lines.append(
                 "One of the models gave up precision (--tables or --products), so they are not "
-                "meant to match. Measure the difference with compare, or give no reference."
+                "meant to match. Measure the drift with `finalizer compare`, or drop --reference."
             )
         raise MismatchError("\n".join([heading, *lines]), report=report)
-    reasons = {s.name: s.reason for s in report.signatures if s.status == "not verified"}
     if report.on_tf_serving:  # It has just run the module.
         report.flags = [flag for flag in report.flags if flag.kind != JAX_VERSION]
     if fatal := [f for f in report.flags if f.is_fatal and (for_serving or f.kind == JAX_VERSION)]:
         lines = [f"{flag.signature or 'The graph'}: {flag.message}" for flag in fatal]
         raise CheckError("\n".join(["TF Serving would reject this model.", *lines]), report=report)
     if not any(each.status == "verified" for each in report.signatures):
-        lines = [f"{name}: {reason}" for name, reason in reasons.items()]
+        lines = list(dict.fromkeys(f"{each.name}: {each.reason}" for each in report.signatures))
         advice = (
             "Give real requests with --inputs FILE (inputs=), "
             "or turn the check off with --no-verify (verify=False)."

@@ -143,7 +143,7 @@ class Replay:
                 if second[name].status != "failed":
                     second[name].notes.append(
                         "The reference itself answers differently with oneDNN on and off. "
-                        "The model follows it."
+                        "The model matches it with each setting."
                     )
                 elif self._neither_runs(name, outcomes, server, onednn):
                     names.remove(name)

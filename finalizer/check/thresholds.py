@@ -37,7 +37,7 @@ class Thresholds:
         kinds = self.kinds or {}
         if not isinstance(kinds, Mapping) or any(kind not in KINDS for kind in kinds.values()):
             raise InputError(
-                f"--kind (kinds=) gives an output one of {', '.join(KINDS)}, not {kinds}."
+                f"--kind (kinds=) maps an output to one of {', '.join(KINDS)}, not {kinds}."
             )
         for measure in OPTION_OF:
             for value in self.limits(measure).values():
@@ -56,7 +56,8 @@ class Thresholds:
 def require_check_for(gate: Thresholds, verify: bool) -> None:
     if gate and not verify:
         raise InputError(
-            "The gate is part of the check. Drop its thresholds, or --no-verify (verify=False)."
+            "Thresholds such as --max-drift are part of the check. Drop them, or drop "
+            "--no-verify (verify=False)."
         )
 
 

@@ -53,7 +53,7 @@ class Tracker(contextlib.ExitStack):
         reachable = {read.weight for read in self.reach.reads(telling, as_seen=False)}
         found: Coverage = {}
         for weight in sorted({read.weight for read in self.possible_reads}):
-            reason = "it reaches only answers that are empty, not finite or always the same"
+            reason = "it feeds only outputs that are empty, not finite or always the same"
             if weight in reachable:
                 reason = "no request takes the branch that reads it"
             found[weight] = WeightCoverage(reason)

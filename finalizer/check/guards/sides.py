@@ -24,6 +24,7 @@ from finalizer.check.guards.logs import Log, Side, read_log, with_log
 from finalizer.check.job import Job
 from finalizer.check.reference.recording import Call, answers_of, fresh_session
 from finalizer.check.reference.reruns import Reruns
+from finalizer.check.reference.variation import request_form
 from finalizer.check.report import SignatureReport, VerifyReport
 from finalizer.check.unusual.requests import changed_requests
 from finalizer.graph.dataflow import Flow
@@ -107,14 +108,17 @@ class GuardCheck:
         calls = [c for c in self._recording.calls if c.signature in signatures and not c.is_repeat]
         logging = with_log(self._job.model, self._guards, ())
         for outcome, log in self._replay(logging, calls, self._is_stateful) if calls else ():
-            self._credit(frozenset(), outcome, log)
+            self._credit(frozenset(), outcome.call, log)
             if all(side == GENERAL for _, side in self._left):
                 break
 
     def _supplied(self) -> dict[str, list[RequestChanges]]:
+        """A quick side that the servers have run already needs no request of its own."""
         found: dict[str, list[RequestChanges]] = {name: [] for name, _ in self._outputs}
         for name, guard in self._outputs:
-            found[name] += guard.requests if (guard, QUICK) in self._left else guard.requests[:1]
+            found[name] += (
+                guard.requests if (guard, QUICK) in self._left else [guard.requests[GENERAL]]
+            )
         return found
 
     def _calls_for_quick_sides(self) -> list[Call]:
@@ -148,13 +152,15 @@ class GuardCheck:
                 self._credit_shapes(runs)
                 return True
             if not (failed := self._first_failure(logging, [outcome for outcome, _ in runs])):
-                for run in runs:
-                    self._credit(forced, *run)
+                for outcome, log in runs:
+                    self._credit(forced, outcome.call, log)
                 return True
         assert failed
         how = "With guards forced to their general side" if forced else "On a guard's own request"
-        wrong = (f" {o.name}: {o.detail}" for o in failed.outputs if o.status == "mismatch")
-        reason = f"{how}, it fails. {failed.reason}{next(wrong, '')}"
+        wrong = (
+            f"{o.name!r} differs. {o.detail}" for o in failed.outputs if o.status == "mismatch"
+        )
+        reason = f"{how}, in a session: {next(wrong, failed.reason)}"
         for each in (each for each in self._job.report.signatures if each.name == failed.name):
             each.fail(reason)
         return False
@@ -180,9 +186,10 @@ class GuardCheck:
             reports = (judge(probe, outcomes, "", self._job.tolerances, reruns) for probe in probes)
             return next((each for each in reports if each.status == "failed"), None)
 
-    def _credit(self, forced: Forced, outcome: Outcome, log: Log) -> None:
-        call = outcome.call
+    def _credit(self, forced: Forced, call: Call, log: Log) -> None:
+        unsteady, form = self._recording.probes[call.signature].unsteady, request_form(call.inputs)
         telling = {key for key, value in (call.expected or {}).items() if has_evidence(value)}
+        telling -= {key for key, forms in unsteady.items() if form in forms}
         for (guard, side), shapes in log.items():
             if telling & self._outputs.get((call.signature, guard), set()):
                 self._left.discard((guard, side))

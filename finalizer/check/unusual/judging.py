@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +29,7 @@ class Refusal:
 Reply = Answer | Refusal
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     """A reference's replies: to the request, to it with other last bits, and to an ordinary one."""
 
     reply: Reply
@@ -48,12 +48,14 @@ def difference(
     if isinstance(actual, Refusal):
         if actual.is_crash:
             is_shared = isinstance(wanted, Refusal) and wanted.is_crash
-            return None if is_shared else "ends or hangs the server"
+            return None if is_shared else "crashes or hangs the server"
         is_allowed = request.may_be_refused and INPUT_CHECK in actual.message
         is_right = is_allowed or isinstance(wanted, Refusal)
-        return None if is_right else f"is refused, and the reference answers it: {actual.message}"
+        return (
+            None if is_right else f"is refused, though the reference answers it: {actual.message}"
+        )
     if isinstance(wanted, Refusal):
-        return "is answered, and the reference refuses it"
+        return "is answered, though the reference refuses it"
     for key in wanted.keys() - probe.random_shapes:
         want, got = wanted[key], actual[key]
         if want.shape != got.shape:

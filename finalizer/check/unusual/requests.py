@@ -86,7 +86,9 @@ def unusual_requests(signature: Signature, ordinary: Arrays) -> Iterator[Unusual
     columns = [key for key in columns if key in ordinary and ordinary[key].ndim == 2]
     for keys in [columns, columns[:1]][: len(columns)]:
         yield Unusual(
-            name, "a vector for a column", ordinary | {k: ordinary[k][:, 0] for k in keys}
+            name,
+            "a vector for an input of shape [None, 1]",
+            ordinary | {k: ordinary[k][:, 0] for k in keys},
         )
     floats = {key: value for key, value in ordinary.items() if is_inexact(value) and value.size}
     if floats:
@@ -125,7 +127,11 @@ def _other_shapes(request: Arrays) -> Iterator[tuple[str, Arrays, int]]:
             yield kind, {key: resized(request[key], axis, other) for key in keys}, axis
         for key in keys[:_MOST_INPUTS] if len(keys) > 1 else ():
             for other in sorted({*least, size + 1} - {size}):
-                yield "sizes that do not fit", {key: resized(request[key], axis, other)}, axis
+                yield (
+                    "sizes that do not fit each other",
+                    {key: resized(request[key], axis, other)},
+                    axis,
+                )
             if not is_image:
                 single = {each: resized(request[each], axis, 1) for each in keys}
                 yield "sizes that broadcast", single | {key: resized(request[key], axis, 3)}, axis

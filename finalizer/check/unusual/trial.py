@@ -134,10 +134,8 @@ class UnusualTrial:
                 expected = Expected(known[request], None, known.get(firsts[request]))
                 text = judged(request, expected, actual[request])
                 if text and variant == variants[1]:
-                    moved = replies(list(map(self._nudged, left)), *variant).get(
-                        self._nudged(request)
-                    )
-                    expected = dataclasses.replace(expected, nudged=moved)
+                    moved = replies(list(map(self._nudged, left)), *variant)
+                    expected = expected._replace(nudged=moved.get(self._nudged(request)))
                     text = judged(request, expected, actual[request])
                 if text is None:
                     del left[request]
