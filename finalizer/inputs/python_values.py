@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import RawRequest, Target
+from finalizer.inputs.fitting import RawRequest, Target
 
 
 def python_requests(inputs: Any) -> list[RawRequest]:

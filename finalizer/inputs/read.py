@@ -1,19 +1,38 @@
-"""Requests from files and from Python values."""
+"""Requests from Python values, or from a file, whose first bytes tell its format."""
 
 from __future__ import annotations
 
+import gzip
+import io
+import json
 import os
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from finalizer.inputs.fitting import fit_requests
-from finalizer.inputs.formats.detect import read_file
+from finalizer.base.errors import InputError
+from finalizer.inputs.fitting import (
+    FORMATS,
+    MAX_BYTES,
+    MAX_TEXT_BYTES,
+    RawRequest,
+    Slot,
+    Target,
+    fit_requests,
+    refuse_larger,
+)
+from finalizer.inputs.formats.arrays import read_npy, read_npz
+from finalizer.inputs.formats.csv_table import table_request
+from finalizer.inputs.formats.json_requests import json_requests
+from finalizer.inputs.formats.tfrecord import is_records, record_requests
 from finalizer.inputs.python_values import python_requests
-from finalizer.inputs.raw import Slot, Target
 from finalizer.runtime.meta_graph import Signature
-from finalizer.runtime.session import Arrays
+from finalizer.runtime.session import Arrays, error_text
+from finalizer.storage.files import as_path, is_local, refuse_dangling_link
 
 
 def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> dict[str, list[Arrays]]:
@@ -25,7 +44,7 @@ def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> dict[str, l
         return {}
     targets = {name: _target(signature) for name, signature in signatures.items()}
     if isinstance(inputs, str | os.PathLike):
-        return fit_requests(read_file(os.fsdecode(inputs), targets), targets)
+        return fit_requests(_read_file(os.fsdecode(inputs), targets), targets)
     return fit_requests(python_requests(inputs), targets)
 
 
@@ -36,3 +55,82 @@ def _target(signature: Signature) -> Target:
         )
         for key, port in signature.inputs.items()
     }
+
+
+def _read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
+    content = _decompressed(path, _content(path))
+    name = path.lower().removesuffix(".gz")
+    if not content.strip():
+        raise InputError(f"{path} is empty. Put at least one request in it.")
+    if is_records(content):
+        return record_requests(path, content)
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        return [RawRequest(path, read_npy(path, content))]
+    if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return [RawRequest(path, read_npz(path, content))]
+    if content.startswith(b"\x80") or name.endswith((".pkl", ".pickle")):
+        raise InputError(f"{path} is a pickle, which is never loaded: it can run code. {FORMATS}")
+    if name.endswith((".npy", ".npz", ".tfrecord", ".tfrecords")):
+        raise InputError(f"{path} is damaged, or its extension is wrong. {FORMATS}")
+    text = _text(path, content)
+    is_table = name.endswith((".csv", ".tsv")) or not re.match(r"\s*[\[{]", text)
+    if is_table and not name.endswith((".json", ".jsonl", ".ndjson")):
+        return [table_request(path, text, targets)]
+    return json_requests(path, text)
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb") if is_local(path) else tf.io.gfile.GFile(as_path(path), "rb") as file:
+            size = os.path.getsize(path) if is_local(path) else tf.io.gfile.stat(path).length
+            refuse_larger(path, size, MAX_BYTES)
+            content = file.read(MAX_BYTES + 1)  # A pipe has no size, so the read is bounded too.
+    except (OSError, ValueError, tf.errors.OpError) as error:
+        refuse_dangling_link(path)
+        cause = getattr(error, "strerror", None) or error_text(error).rstrip(".")
+        raise InputError(f"Cannot read the inputs {path}: {cause}. Pass a file's path.") from None
+    refuse_larger(path, len(content), MAX_BYTES)
+    return content
+
+
+def _decompressed(path: str, content: bytes) -> bytes:
+    """Any file may be gzipped, and TensorFlow also writes records as a zlib stream."""
+    if is_records(content):
+        return content
+    try:
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+        elif _is_zlib_records(content):
+            content = (stream := zlib.decompressobj()).decompress(content, MAX_BYTES + 1)
+            if not stream.eof and len(content) <= MAX_BYTES:
+                raise EOFError("it is truncated")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is compressed, and damaged ({error}). Write it again.") from None
+    refuse_larger(path, len(content), MAX_BYTES)
+    return content
+
+
+def _is_zlib_records(content: bytes) -> bool:
+    """The two bytes of a zlib header could also start a text, so the first record decides."""
+    try:
+        start = (stream := zlib.decompressobj()).decompress(content[:4096], 12)
+    except zlib.error:
+        return False
+    return is_records(start) or (stream.eof and not start)
+
+
+def _text(path: str, content: bytes) -> str:
+    refuse_larger(path, len(content), MAX_TEXT_BYTES, "Give fewer requests, or use an .npz file.")
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-8, UTF-16 or UTF-32.
+    except UnicodeDecodeError as error:
+        # Code pages cannot be told apart, and a wrong guess would change words silently.
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: the text is not {error.encoding.upper()}. "
+            f"Save it as UTF-8. {FORMATS}"
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: it has a NUL byte, so it is not text. {FORMATS}")
+    return text.lstrip("\ufeff").rstrip("\x1a")

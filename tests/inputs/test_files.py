@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from finalizer import InputError
-from finalizer.inputs import raw
+from finalizer.inputs.fitting import MAX_BYTES
 from finalizer.inputs.read import read_inputs
 from finalizer.runtime.meta_graph import signatures_of
 from finalizer.runtime.protos import meta_graph_pb2
@@ -191,8 +191,8 @@ def test_one_convention_and_the_line_numbers_hold_across_blocks(read, monkeypatc
 
 def test_a_table_holds_no_python_object_for_each_cell(tmp_path, monkeypatch):
     monkeypatch.setattr("finalizer.inputs.formats.csv_table._BLOCK_CELLS", 256)
-    for limit in ("detect.MAX_BYTES", "detect.MAX_TEXT_BYTES"):
-        monkeypatch.setattr(f"finalizer.inputs.formats.{limit}", 400_000)
+    for limit in ("MAX_BYTES", "MAX_TEXT_BYTES"):
+        monkeypatch.setattr(f"finalizer.inputs.read.{limit}", 400_000)
     size = (tmp_path / "x.csv").write_text("x_0,x_1\n" + "0.123456,-1.23456\n" * 20_000)
     tracemalloc.start()
     try:
@@ -314,11 +314,11 @@ def test_no_pickle_is_loaded(read, tmp_path):
 
 def test_the_size_limit_holds_before_and_after_decompression(read, tmp_path, monkeypatch):
     with open(tmp_path / "sparse.csv", "wb") as file:
-        file.truncate(raw.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         read_inputs(tmp_path / "sparse.csv", VECTORS)
-    for module in ("detect", "arrays"):
-        monkeypatch.setattr(f"finalizer.inputs.formats.{module}.MAX_BYTES", 1 << 20)
+    for module in ("read", "formats.arrays"):
+        monkeypatch.setattr(f"finalizer.inputs.{module}.MAX_BYTES", 1 << 20)
     with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as writer:
         writer.writestr("x.npy", bytes(2 << 20))
     for content in (gzip.compress(bytes(2 << 20)), archive.getvalue()):

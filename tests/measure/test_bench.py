@@ -14,14 +14,14 @@ import tensorflow as tf
 import finalizer
 from finalizer.base.timing import Ratio
 from finalizer.cli.commands.bench import print_bench_report
-from finalizer.measure.speed import charts, files, sweep
-from finalizer.measure.speed.batching import why_not_batched
+from finalizer.measure.speed import files, sweep
 from finalizer.measure.speed.launching import Launcher
 from finalizer.measure.speed.load import Burst
 from finalizer.measure.speed.options import BenchOptions
-from finalizer.measure.speed.page import page
+from finalizer.measure.speed.page import page, trial_chart
 from finalizer.measure.speed.profile import layer_of
 from finalizer.measure.speed.report import BenchReport, Latency, ModelBench, Profile, Sweep, Trial
+from finalizer.measure.speed.sweep import why_not_batched
 from finalizer.measure.speed.workload import workload_for
 from finalizer.serving.servers import BINARY, EmbeddedServer
 from finalizer.storage.saved_model import open_saved_model
@@ -257,7 +257,7 @@ def test_charts_hold_any_figures_and_each_dot_names_its_trial(ms, ratio):
     trials = [Trial(name, [], "", latency(n)) for n in (1, 4) for name in ("defaults", "a", "b")]
     report.sweep = Sweep(5, [*trials, Trial("failed", [], "")], trials[1])
     assert page(report).count("<svg") == 5
-    dots = charts.trials(report.sweep).findall(".//circle")
+    dots = trial_chart(report.sweep).findall(".//circle")
     left_to_right = [dot[0].text for dot in sorted(dots, key=lambda dot: float(dot.get("cx")))]
     assert left_to_right == [f"{each.setting}; {each.result.clients} clients" for each in trials]
     assert len({dot.get("fill") for dot in dots}) == 3

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import finalizer
-from finalizer.measure.drift.collapse import has_collapsed
 from finalizer.measure.drift.interface import breaking_changes
 from finalizer.measure.drift.kinds import as_rows
+from finalizer.measure.drift.measures import has_collapsed
 from finalizer.runtime.meta_graph import signatures_of
 from finalizer.runtime.protos import meta_graph_pb2
 from tests.small_models import X, save_module, spec, weights

@@ -61,8 +61,10 @@ def lookup_at(finder: HintFinder, use: Use) -> tuple[int, Choice] | None:
         rows = shape[axis] if shape and min(shape) > 0 else None
         bounds = tuple(map(use.input, range(1, len(node.inputs))))
         return 0, Choice(bounds, functools.partial(_sliced, node, shape, axis), rows, axis)
-    if node.op.startswith("LookupTableFind") and (vocabulary := finder.vocabularies.of(use)):
-        return 0, Choice((use.input(1),), _Positions(vocabulary.keys), len(vocabulary.keys))
+    if node.op in ops.FINDS and (vocabulary := finder.vocabularies.of(use)):
+        positions = {key: position for position, key in enumerate(vocabulary.keys.tolist())}
+        picked_by = functools.partial(_positions_of, positions)
+        return 0, Choice((use.input(1),), picked_by, len(vocabulary.keys))
     if "MatMul" in node.op and (ids := _one_hot_ids(flow, use)):
         return 1, Choice((ids,), np.asarray, flow.dimension(use.input(1), 0))
     return None
@@ -88,12 +90,8 @@ def _sliced(node: Node, shape: list[int], axis: int, bounds: Array) -> Array:
     return np.unique(np.broadcast_to(rows, shape)[tuple(index)])
 
 
-class _Positions:
-    def __init__(self, keys: Array) -> None:
-        self._positions = {key: position for position, key in enumerate(keys.tolist())}
-
-    def __call__(self, keys: Array) -> Array:
-        return np.array([self._positions.get(key, -1) for key in keys.ravel().tolist()])
+def _positions_of(positions: dict[Any, int], keys: Array) -> Array:
+    return np.array([positions.get(key, -1) for key in keys.ravel().tolist()])
 
 
 def _one_hot_ids(flow: Dataflow, matmul: Use) -> Value | None:

@@ -115,7 +115,7 @@ class Reach:
             and math.prod(shape := stored_shape(node.proto)) >= _SMALLEST_CONSTANT
         ):
             self._weights[value] = Weight(node.name, tuple(shape))
-        elif node.op.startswith("LookupTableFind") and (found := self._finder.vocabularies.of(use)):
+        elif node.op in ops.FINDS and (found := self._finder.vocabularies.of(use)):
             self._weights[flow.origin(use.input(0))] = Weight(found.name, found.keys.shape)
         return [_Edge(Value(value.stack, tensor)) for tensor in node.inputs]
 

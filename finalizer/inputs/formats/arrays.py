@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import FORMATS, MAX_BYTES, MAX_STRINGS, refuse_larger, refuse_more
+from finalizer.inputs.fitting import FORMATS, MAX_BYTES, MAX_STRINGS, refuse_larger, refuse_more
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, tokenize.TokenError)
 _MAX_ARRAYS = 10_000

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
-from finalizer.inputs.fitting import matching_name
-from finalizer.inputs.raw import MAX_COLUMNS, Slot, Target, refuse_more
+from finalizer.inputs.fitting import MAX_COLUMNS, Slot, Target, matching_name, refuse_more
 
 _DELIMITERS = ",;\t|"
 _SEARCH_ROWS = 50

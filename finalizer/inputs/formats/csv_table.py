@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from finalizer.base.casting import TOO_DEEP, Misfit, cast
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
+from finalizer.inputs.fitting import MAX_ROWS, RawRequest, Slot, Target, refuse_more
 from finalizer.inputs.formats.csv_header import (
     Header,
     Row,
@@ -28,7 +29,6 @@ from finalizer.inputs.formats.csv_header import (
     warn_of_names,
 )
 from finalizer.inputs.formats.decimal_marks import DecimalMark
-from finalizer.inputs.raw import MAX_ROWS, RawRequest, Slot, Target, refuse_more
 
 _BLOCK_CELLS = 1 << 16
 _BLOCK_LISTS = 256

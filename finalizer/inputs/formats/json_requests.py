@@ -17,8 +17,14 @@ import tensorflow as tf
 
 from finalizer.base.casting import MAX_DEPTH, TOO_DEEP, Misfit
 from finalizer.base.errors import InputError
-from finalizer.inputs.fitting import matching_name
-from finalizer.inputs.raw import MAX_REQUESTS, MAX_ROWS, RawRequest, Target, refuse_more
+from finalizer.inputs.fitting import (
+    MAX_REQUESTS,
+    MAX_ROWS,
+    RawRequest,
+    Target,
+    matching_name,
+    refuse_more,
+)
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _FORMS = ("instances", "inputs", "examples")

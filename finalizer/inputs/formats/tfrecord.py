@@ -15,7 +15,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
-from finalizer.inputs.raw import (
+from finalizer.inputs.fitting import (
     MAX_BYTES,
     MAX_REQUESTS,
     MAX_ROWS,

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from finalizer.graph.ir import Node
 from finalizer.inputs.synthetic.hints import Hints, Ids
-from finalizer.runtime.session import Array, plain_config
+from finalizer.runtime.session import Array
+from finalizer.storage.checkpoints import new_session
 
 MAX_ROWS = 1_000_000
 _SCATTERED = 64
@@ -74,7 +75,7 @@ def _bucket_fillers(hasher: Node, dtype: tf.DType) -> Array:
     buckets, prefix = hasher.attr("num_buckets"), "word" if dtype == tf.string else ""
     found = np.full(buckets if buckets <= MAX_ROWS else 0, -1)
     keys = {"key": hasher.attr("key")} if hasher.op.endswith("Strong") else {}
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+    with new_session() as session:
         numbers = tf.compat.v1.placeholder(tf.int64)
         words = tf.strings.join([prefix, tf.strings.as_string(numbers)])
         argument = "string_tensor" if hasher.op == "StringToHashBucket" else "input"

@@ -152,7 +152,7 @@ class HintFinder:
         if rows := self._rows_indexed(hints, use, path):
             hints.ids.append(Ids(min(rows, path.limit or rows), path))
             hints.lookups.add(use.output(0))
-        elif use.position == 1 and op.startswith("LookupTableFind"):
+        elif use.position == 1 and op in ops.FINDS:
             if (found := self.vocabularies.of(use)) and found not in hints.vocabularies:
                 hints.vocabularies.append(found)
             hints.lookups.add(use.output(0))
@@ -166,7 +166,7 @@ class HintFinder:
             hints.csv = use
         elif op == "Bucketize":
             hints.boundaries += [(b - path.offset) / path.scale for b in node.attr("boundaries")]
-        elif op.startswith("StringToHashBucket"):
+        elif op in ops.HASHES:
             hints.hashers.append(node)
         elif op in _LAYER_RANKS and hints.rank is None:
             axis = -1 if node.attr("transpose_b") or node.attr("adj_y") else -2

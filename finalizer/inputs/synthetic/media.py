@@ -10,7 +10,8 @@ import tensorflow as tf
 from finalizer.graph.dataflow import Dataflow
 from finalizer.graph.ir import Node
 from finalizer.graph.ops import CONVOLUTIONS
-from finalizer.runtime.session import Array, plain_config
+from finalizer.runtime.session import Array
+from finalizer.storage.checkpoints import new_session
 
 _POOLS = ("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D")
 _MIN_SIDE, MAX_SIDE = 64, 512
@@ -66,7 +67,7 @@ def encoded(
     """Files for these decoders. JPEG and PNG take turns where both would do."""
     ops = {node.op for node in decoders}
     # In a graph of its own, since a caller may be building one.
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=plain_config()) as session:
+    with new_session() as session:
         if "DecodeWav" in ops:
             samples = max(_SAMPLE_RATE, *(node.attr("desired_samples") or 0 for node in decoders))
             contents = _sounds(random, count, samples)

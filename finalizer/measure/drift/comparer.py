@@ -13,17 +13,15 @@ from finalizer.base.progress import track
 from finalizer.check.compare.arrays import is_inexact
 from finalizer.check.reference.ancestry import TOP_K_OPS
 from finalizer.check.reference.variants import unpinned
-from finalizer.check.thresholds import Thresholds, flag_of
+from finalizer.check.thresholds import EVERY_OUTPUT, OPTION_OF, Thresholds, flag_of
 from finalizer.graph.dataflow import Dataflow
 from finalizer.measure.drift.interface import breaking_changes
 from finalizer.measure.drift.kinds import as_rows, kind_of
-from finalizer.measure.drift.limits import check_names, set_limits
-from finalizer.measure.drift.outputs import ReferenceOutput
+from finalizer.measure.drift.outputs import ReferenceOutput, sources_of
 from finalizer.measure.drift.report import CompareReport, OutputComparison
-from finalizer.measure.drift.sources import sources_of
 from finalizer.measure.requests import generated_requests, given_requests, requests_for_any
 from finalizer.runtime.effects import is_random, writing_signatures
-from finalizer.runtime.meta_graph import reachable_nodes, signatures_of
+from finalizer.runtime.meta_graph import Signature, reachable_nodes, signatures_of
 from finalizer.runtime.session import Arrays, error_text
 from finalizer.storage.files import PathLike, as_path
 from finalizer.storage.saved_model import SavedModel, Tags, open_saved_model
@@ -52,7 +50,7 @@ class Comparer:
         self._inputs = "generated" if inputs is None else "given"
         self._signatures = signatures_of(model.meta_graph)
         names = as_names(signatures, "signatures")
-        check_names(self._signatures, thresholds)
+        _check_names(self._signatures, thresholds)
         if inputs is None:
             self.requests = generated_requests(model, names)
         else:
@@ -80,7 +78,7 @@ class Comparer:
             for name in answers
             for output in self._study(model, flow, name, answers[name], kinds)
         ]
-        set_limits([each for each in self._outputs if each.signature in self.requests], thresholds)
+        _set_limits([each for each in self._outputs if each.signature in self.requests], thresholds)
 
     def compare(self, model: PathLike, label: str | None = None) -> CompareReport:
         """A missed threshold shows in the verdict. `label` names a staged model in the report."""
@@ -111,9 +109,7 @@ class Comparer:
             if output.signature == name
         ]
         # If these scores have collapsed, that fails the gate by itself.
-        has_scores = any(
-            output.sources.has_weights and is_inexact(values[0]) for output, values in outputs
-        )
+        has_scores = any(output.has_weights and is_inexact(values[0]) for output, values in outputs)
         for output, values in outputs:
             if name in self.requests:
                 report.outputs.append(output.compare(values))
@@ -149,7 +145,7 @@ class Comparer:
                 kind = kind_of(key, filled, bool(ops & TOP_K_OPS), chosen)
                 sources = sources_of(flow, self._signatures[name].outputs[key].tensor)
                 shapes = [answer[key].shape for answer in answers]
-                yield ReferenceOutput(name, key, kind, sources, requests, rows, shapes)
+                yield ReferenceOutput(name, key, kind, *sources, requests, rows, shapes)
             else:
                 self._notes.append(f"{name}/{key} was not compared: it is empty in the reference.")
 
@@ -176,3 +172,55 @@ def _failures(output: OutputComparison) -> Iterator[str]:
                 f"{output.signature}/{output.name}: the {name} is {measure.mean:.6g}, and "
                 f"{flag_of(name)} is {measure.limit:g}."
             )
+
+
+def _check_names(signatures: Mapping[str, Signature], thresholds: Thresholds) -> None:
+    labels = {f"{name}/{key}": key for name, each in signatures.items() for key in each.outputs}
+    named = [name for each in OPTION_OF for name in thresholds.limits(each) if name != EVERY_OUTPUT]
+    for name in (*named, *(thresholds.kinds or ())):
+        if name not in labels and name not in labels.values():
+            raise InputError(f"There is no output {name!r}. The outputs are: {', '.join(labels)}.")
+
+
+def _set_limits(outputs: list[ReferenceOutput], thresholds: Thresholds) -> None:
+    """A threshold that no training could fail would pass every model, so it is refused."""
+    for measure in OPTION_OF:
+        limits = thresholds.limits(measure)
+        able = [each for each in outputs if measure in each.kind.own | each.kind.derived]
+        # The more exact name comes later, and wins.
+        for name in sorted(limits, key=lambda name: (name != EVERY_OUTPUT, len(name))):
+            if name == EVERY_OUTPUT:
+                gated = _covered(outputs, able, measure)
+            else:
+                gated = [each for each in able if name in (each.name, each.label)]
+            if not gated:
+                raise _suits_none(outputs, measure, name)
+            for output in gated:
+                output.limits[measure] = float(limits[name])
+
+
+def _covered(
+    outputs: list[ReferenceOutput], able: list[ReferenceOutput], measure: str
+) -> list[ReferenceOutput]:
+    """What a threshold with no output name applies to: all it can, but an embedding's argmax."""
+    meaningful = [each for each in able if measure in each.kind.own or not each.kind.has_no_classes]
+    if not _has_weights(outputs):
+        return meaningful or able
+    return next(filter(_has_weights, (meaningful, able)), [])
+
+
+def _has_weights(outputs: list[ReferenceOutput]) -> bool:
+    return any(each.has_weights for each in outputs)
+
+
+def _suits_none(outputs: list[ReferenceOutput], measure: str, name: str) -> InputError:
+    found = ", ".join(
+        f"{each.label} ({each.kind.name}{'' if each.has_weights else ', no weights'})"
+        for each in outputs
+    )
+    which = "that the weights affect" if name == EVERY_OUTPUT else repr(name)
+    return InputError(
+        f"{flag_of(measure)} applies to no output {which} among those compared: {found or 'none'}. "
+        "Use another threshold, name the output as OUTPUT=NUMBER, or correct an output's kind "
+        "with --kind NAME=KIND."
+    )

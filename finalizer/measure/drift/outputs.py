@@ -1,25 +1,30 @@
-"""One output of the reference, and how far another model's answers are from it."""
+"""One output of the reference: what it is computed from, and how far other answers are from it."""
 
 from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from finalizer.base.walk import walk
 from finalizer.check.compare.arrays import is_inexact
-from finalizer.measure.drift.collapse import has_collapsed
+from finalizer.graph import ops
+from finalizer.graph.dataflow import Dataflow, Value, stored_shape
+from finalizer.graph.ir import Node
 from finalizer.measure.drift.interface import changed_shape
 from finalizer.measure.drift.kinds import Kind, RowMeasure, as_rows
-from finalizer.measure.drift.measures import WORST, best_class, has_new_non_finite
+from finalizer.measure.drift.measures import WORST, best_class, has_collapsed, has_new_non_finite
 from finalizer.measure.drift.report import Measure, MovedRow, OutputComparison
-from finalizer.measure.drift.sources import Sources
+from finalizer.runtime.meta_graph import VARIABLE_OPS
+from finalizer.runtime.op_libraries import is_custom
 from finalizer.runtime.session import Array, Arrays
 
 _MOVED_ROWS, _SHOWN_VALUES, _SHOWN_CHARACTERS = 5, 5, 120
 _TELLING_ROWS = 5
+_OPAQUE_OPS = VARIABLE_OPS | {"XlaCallModule"}
 
 
 @dataclass
@@ -32,7 +37,8 @@ class ReferenceOutput:
     signature: str
     name: str
     kind: Kind
-    sources: Sources
+    ops_behind: set[str]
+    has_weights: bool
     requests: Sequence[Arrays]
     answers: Sequence[Array]
     shapes: Sequence[tuple[int, ...]]
@@ -45,7 +51,7 @@ class ReferenceOutput:
     def problems(self, answers: Sequence[Array], *, has_live_scores: bool) -> Iterator[str]:
         """What fails any gate."""
         others = list(map(as_rows, answers, self.requests))
-        if change := changed_shape(self.shapes, answers, self.sources.ops):
+        if change := changed_shape(self.shapes, answers, self.ops_behind):
             yield f"{self.label} {change}"
         if any(map(has_new_non_finite, self.answers, others)):
             yield f"{self.label} has NaN or infinity where the reference has none."
@@ -143,3 +149,32 @@ def _value_text(value: object) -> str:
     if isinstance(value, bytes):
         return repr(value[:40].decode(errors="replace"))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def sources_of(flow: Dataflow, tensor: str) -> tuple[set[str], bool]:
+    """The ops behind it, and whether it reads weights. Lending a shape does not count as that."""
+
+    def is_computed(value: Value) -> bool:
+        return bool(value.stack) or value.tensor.node not in flow.graph.fed
+
+    def sources(value: Value) -> Iterable[Value]:
+        return filter(is_computed, flow.computed_from(value))
+
+    output = list(filter(is_computed, [flow.value(tensor)]))
+    read = walk(output, sources, stop=lambda value: not ops.of(flow.node(value).op).reads_values)
+    behind = {flow.node(value).op for value in walk(output, sources)}
+    return behind, any(_holds_weights(flow, value) for value in read)
+
+
+def _holds_weights(flow: Dataflow, value: Value) -> bool:
+    """A frozen or finalized model has constants for weights: floats, or a table of anything."""
+    if (node := flow.node(value)).op == "Const":
+        return node.attr("dtype").is_floating and _has_many_values(node)
+    if node.op.startswith("Gather"):
+        table = flow.node(flow.origin(Value(value.stack, node.inputs[0])))
+        return table.op == "Const" and _has_many_values(table)
+    return node.op in _OPAQUE_OPS or is_custom(node.op)
+
+
+def _has_many_values(constant: Node) -> bool:
+    return math.prod(stored_shape(constant.proto)) > 1

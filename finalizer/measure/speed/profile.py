@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from finalizer.base.progress import track
+from finalizer.graph.ops import BRANCHES, LOOPS
 from finalizer.measure.speed.report import Profile
 from finalizer.measure.speed.workload import Workload
 from finalizer.runtime.meta_graph import CALL_OPS
@@ -17,9 +18,7 @@ from finalizer.storage.saved_model import SavedModel
 
 _MIN_TRACES, _MAX_TRACES = 3, 25
 # Their time is that of the nodes inside them, which are traced too.
-_CONTAINERS = CALL_OPS | {
-    f"{prefix}{op}" for prefix in ("", "Stateless") for op in ("While", "If", "Case")
-}
+_CONTAINERS = CALL_OPS | LOOPS | BRANCHES
 _CALL_SCOPE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|Func|body|then|else|_\d+")
 _OP_SCOPE = re.compile(r"(Tensordot|Gelu|moments|batchnorm|einsum|embedding_lookup)(_\d+)?")
 

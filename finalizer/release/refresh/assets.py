@@ -65,7 +65,10 @@ class Assets:
     """What `--asset` can replace: the model's files, and the vocabularies inside its graph."""
 
     def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue, self._inline = catalogue, catalogue.inline_vocabularies()
+        self._evaluator, self._inline = catalogue.evaluator, dict[str, list[Member]]()
+        for member in (each for space in catalogue.spaces for each in space.members):
+            if member.words and member.sources:
+                self._inline.setdefault(member.name, []).append(member)
         self._files = sorted(set(assets_of(catalogue.model.source.meta_graph).values()))
         self.vocabularies = _vocabularies_of(catalogue.model, self._files)
 
@@ -122,7 +125,7 @@ class Assets:
 
     def _inline_words(self, name: str, path: str, content: bytes) -> Array:
         members = self._inline[name]
-        old = members[0].entries(self._catalogue.evaluator).values.reshape(-1)
+        old = members[0].entries(self._evaluator).values.reshape(-1)
         lines = checked_lines(path, content, _as_lines(old))
         if any(each.kind == "vocabulary" for each in members):
             refuse_repeats(path, lines)
@@ -135,7 +138,7 @@ class Assets:
             ) from error
 
     def _from_words(self, name: str, words: Array, origin: str) -> NewAsset:
-        evaluator, constants = self._catalogue.evaluator, {}
+        evaluator, constants = self._evaluator, {}
         for member in self._inline[name]:
             assert member.words is not None
             old, shape = member.entries(evaluator), evaluator.content(member.words).shape
@@ -143,13 +146,9 @@ class Assets:
             first, numbers = old.ids[0], member.numbers
             if numbers and numbers.op == "Const":
                 constants[numbers] = first + np.arange(len(words))
-            elif numbers and len(words) != len(old.ids):  # As TensorFlow 1 numbers a list.
-                limit = (
-                    behind_casts(evaluator.graph, numbers.inputs[1])
-                    if numbers.op == "Range"
-                    else None
-                )
-                if limit and limit.op == "Const":
+            elif numbers and numbers.op == "Range":  # As TensorFlow 1 numbers a list.
+                limit = behind_casts(evaluator.graph, numbers.inputs[1])
+                if limit.op == "Const" and len(words) != len(old.ids):
                     constants[limit] = np.array(first + len(words))
         return NewAsset(origin, (len(old.ids), len(words)), None, constants)
 

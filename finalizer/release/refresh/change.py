@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from finalizer.graph.ir import Node
 from finalizer.release.refresh.evaluation import Evaluator
 from finalizer.release.refresh.id_spaces.catalogue import Catalogue
-from finalizer.release.refresh.id_spaces.members import Member
-from finalizer.release.refresh.id_spaces.spaces import Space
+from finalizer.release.refresh.id_spaces.members import Member, Space
 
-EXPORT_AGAIN = "Keep the size, or export the model again with the new one."
+_EXPORT_AGAIN = "Keep the size, or export the model again with the new one."
 
 
 class Conflict(Exception):
@@ -19,7 +18,7 @@ class Conflict(Exception):
 
 
 class SizeFixedError(Conflict):
-    def __init__(self, node: Node, what: str, fix: str = EXPORT_AGAIN) -> None:
+    def __init__(self, node: Node, what: str, fix: str = _EXPORT_AGAIN) -> None:
         super().__init__(f"the op {node.label} ({node.op}) {what}. {fix}")
 
 
@@ -55,7 +54,3 @@ class Change:
         replaced = (each for each in space.members if self.is_replaced(each) and each.kind != "ids")
         ends = {each: self.ends(each) for each in replaced}
         return {each: (old, new) for each, (old, new) in ends.items() if old != new}
-
-    def spaces(self) -> list[Space]:
-        """Those in which something is replaced."""
-        return [each for each in self.catalogue.spaces if any(map(self.is_replaced, each.members))]

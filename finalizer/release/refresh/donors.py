@@ -20,11 +20,11 @@ from finalizer.release.refresh.id_spaces.catalogue import Catalogue, catalogue_o
 from finalizer.release.refresh.id_spaces.members import (
     Entries,
     Member,
+    Space,
     fingerprints,
     shared_entries,
     shown,
 )
-from finalizer.release.refresh.id_spaces.spaces import Space
 from finalizer.storage.checkpoints import CheckpointReader
 from finalizer.storage.saved_model import is_saved_model, open_saved_model
 

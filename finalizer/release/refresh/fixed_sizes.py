@@ -18,7 +18,7 @@ from finalizer.graph.shape_values import integers_in
 from finalizer.release.refresh.change import Change, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
 from finalizer.release.refresh.id_spaces.axes import Axis
-from finalizer.release.refresh.id_spaces.spaces import Space
+from finalizer.release.refresh.id_spaces.members import Space
 from finalizer.release.refresh.resizing import Resized
 from finalizer.runtime.session import Array
 

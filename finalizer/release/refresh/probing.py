@@ -10,8 +10,7 @@ from finalizer.graph.ir import Graph, Tensor
 from finalizer.release.refresh.change import Change, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
 from finalizer.release.refresh.id_spaces.axes import Axis, size_of
-from finalizer.release.refresh.id_spaces.members import Entries, Member, shown
-from finalizer.release.refresh.id_spaces.spaces import Space, Use
+from finalizer.release.refresh.id_spaces.members import Member, Space, Use, shown
 from finalizer.runtime.session import Array
 
 _UNKNOWN_WORDS = 256
@@ -47,10 +46,8 @@ def _rows(change: Change, space: Space, use: Use) -> tuple[int, int] | None:
 
 def _behind_moves(graph: Graph, tensor: Tensor) -> Tensor:
     """Hash buckets for unknown words take the words from there too."""
-    while (
-        len(sources := ids.moved_into(graph, tensor)) == 1 and graph[tensor].op != "ReadVariableOp"
-    ):
-        if graph.dtype(sources[0]) != graph.dtype(tensor):
+    while len(sources := ids.moved_into(graph, tensor)) == 1:
+        if graph[tensor].op == "ReadVariableOp" or graph.dtype(sources[0]) != graph.dtype(tensor):
             break
         tensor = sources[0]
     return tensor
@@ -71,7 +68,7 @@ def _run_words(
     results = []
     for evaluator in (change.before, change.after):
         entries = table.entries(evaluator)
-        words = np.concatenate([entries.values, _unknown_words(entries)])
+        words = np.concatenate([entries.values, _unknown_words(entries.values)])
         if (reached := evaluator.carry(words, start, use.ids)) is None:
             return
         known, unknown = np.split(reached.astype(np.int64), [len(entries.ids)])
@@ -83,9 +80,8 @@ def _run_words(
     offset = int(np.median(old_rows - old.ids))
     is_odd = (old_rows != old.ids + offset) | (old_rows >= rows[0])
     if is_odd.mean() < 0.5:
-        is_wrong = (new_rows != new.ids + int(np.median(new_rows - new.ids))) | (
-            new_rows >= rows[1]
-        )
+        new_offset = int(np.median(new_rows - new.ids))
+        is_wrong = (new_rows != new.ids + new_offset) | (new_rows >= rows[1])
         for at in np.flatnonzero(is_wrong & ~np.isin(new.values, old.values[is_odd]))[:1]:
             word = f"{shown(new.values[at])} of {table.name}"
             raise SizeFixedError(use.node, f"would take row {new_rows[at]} of {rows[1]} for {word}")
@@ -97,13 +93,11 @@ def _run_words(
         raise SizeFixedError(use.node, what)
 
 
-def _unknown_words(entries: Entries) -> Array:
-    if entries.values.dtype == object:
+def _unknown_words(known: Array) -> Array:
+    if known.dtype == object:
         return np.array([b"\x1funknown %d" % number for number in range(_UNKNOWN_WORDS)], object)
-    highest = np.iinfo(entries.values.dtype).max
-    return np.setdiff1d(highest - np.arange(_UNKNOWN_WORDS), entries.values).astype(
-        entries.values.dtype
-    )
+    highest = np.iinfo(known.dtype).max
+    return np.setdiff1d(highest - np.arange(_UNKNOWN_WORDS), known).astype(known.dtype)
 
 
 def _run_numbers(

@@ -48,20 +48,16 @@ class Resized:
     after: Shapes
     roots: Collection[str]
 
-    def sizes(self, tensor: Tensor) -> list[tuple[int | None, int | None]]:
-        """Each axis's old and new size."""
-        return list(zip(sizes_of(self.before, tensor), sizes_of(self.after, tensor), strict=False))
-
     @cached_property
     def changed(self) -> dict[Tensor, set[int]]:
         """The old sizes of each tensor whose shape changes."""
-        graph, reached = self.graph, self.graph.descendants(self.roots)
-        found = {
-            tensor: {old for old, new in self.sizes(tensor) if old and old != new}
-            for node in graph.order()
-            if node.name in reached
-            for tensor in graph.outputs(node)
-        }
+        graph, reached, found = self.graph, self.graph.descendants(self.roots), {}
+        for node in (each for each in graph.order() if each.name in reached):
+            for tensor in graph.outputs(node):
+                both = zip(
+                    sizes_of(self.before, tensor), sizes_of(self.after, tensor), strict=False
+                )
+                found[tensor] = {old for old, new in both if old and old != new}
         return {tensor: sizes for tensor, sizes in found.items() if sizes}
 
     @property
@@ -156,9 +152,9 @@ class Resizing:
     def _move_wraps(self, resized: Resized) -> bool:
         """A negative id counts from the table's end, wherever that is. Returns whether any did."""
         graph, wanted = resized.graph, dict[Node, tuple[int, int]]()
-        for lookup in (each for node in graph.order() for each in lookups_at(resized.after, node)):
-            old, new = (size_of(each, lookup.axis) for each in (resized.before, resized.after))
-            for tensor in trail_of(graph, lookup.ids) if old != new else ():
+        for axis, ids in (at for node in graph.order() for at in lookups_at(resized.after, node)):
+            old, new = (size_of(each, axis) for each in (resized.before, resized.after))
+            for tensor in trail_of(graph, ids) if old != new else ():
                 found = match(graph, _WRAP, tensor)
                 if old and new and found and integers_in(resized.after, found["rows"]) == [old]:
                     wanted |= dict.fromkeys(_private_constant(graph, found["rows"]), (old, new))

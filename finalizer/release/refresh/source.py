@@ -15,27 +15,15 @@ from finalizer.base.progress import log
 from finalizer.mapping.catalog import entries_of
 from finalizer.mapping.rules import LoadPlan, Rule, Sources, make_plan, parse_rules
 from finalizer.mapping.values import fit_values, refuse_new_nan
+from finalizer.release.refresh import donors, writing
+from finalizer.release.refresh.agreement import refuse_other_lengths, refuse_other_orders
 from finalizer.release.refresh.assets import Assets
 from finalizer.release.refresh.change import Change, Conflict
-from finalizer.release.refresh.donors import (
-    Brought,
-    refuse_other_words,
-    same_entries,
-    vocabularies_for,
-)
 from finalizer.release.refresh.evaluation import Evaluator
 from finalizer.release.refresh.fixed_sizes import refuse_fixed_ids, refuse_fixed_shapes
 from finalizer.release.refresh.id_spaces.catalogue import Catalogue, catalogue_of
-from finalizer.release.refresh.lengths import refuse_other_lengths
-from finalizer.release.refresh.order import refuse_other_orders
 from finalizer.release.refresh.probing import refuse_wrong_rows
 from finalizer.release.refresh.resizing import Resizing
-from finalizer.release.refresh.writing import (
-    drop_stale_warmup,
-    require_loading,
-    write_graph_and_assets,
-    write_variables,
-)
 from finalizer.rewrite.load import Model
 from finalizer.runtime.meta_graph import is_finalized
 from finalizer.runtime.session import Arrays, error_text
@@ -116,9 +104,9 @@ class Refresh:
         origins = dict.fromkeys([*given, *assets], "")
         chosen = set(origins)
         origins |= {key: load.checkpoint for key, load in plan.loads.items()}
-        brought = vocabularies_for(catalogue, plan.loads, origins)
+        brought = donors.vocabularies_for(catalogue, plan.loads, origins)
         for each in brought:
-            is_new = not same_entries(each.entries, each.member.entries(catalogue.evaluator))
+            is_new = not donors.same_entries(each.entries, each.member.entries(catalogue.evaluator))
             if is_new and each.member.sources.isdisjoint(origins):
                 new = known.holding(each.member, each.entries, each.folder, each.file)
                 assets |= new
@@ -132,17 +120,17 @@ class Refresh:
             resizing = Resizing(model, shapes, assets, known.vocabularies)
             if resizing.resized:
                 refuse_fixed_shapes(resizing.resized)
-            written = write_graph_and_assets(source, resizing.meta_graph(), assets, folder)
+            written = writing.write_graph_and_assets(source, resizing.meta_graph(), assets, folder)
             if old:
-                write_variables(old, plan, given, folder)
-            require_loading(written)
+                writing.write_variables(old, plan, given, folder)
+            writing.require_loading(written)
             with contextlib.closing(Evaluator(model, resizing.graph, folder)) as after:
                 _require_agreement(Change(catalogue, after, origins), brought, chosen)
         except Conflict as error:
             raise InputError(f"Cannot {_summary(replaced)}: {error}") from error
         kept = [f"Kept {key}: {why}." for key, why in plan.left_alone.items() if key not in given]
         has_shrunk = any((each.after or ()) < (each.before or ()) for each in replaced)
-        dropped = drop_stale_warmup(written) if has_shrunk else []
+        dropped = writing.drop_stale_warmup(written) if has_shrunk else []
         return Refreshed(written, replaced, resizing.notes + dropped + kept)
 
     def _plan_variables(
@@ -200,11 +188,11 @@ def _plain_export(source: SavedModel) -> SavedModel:
     )
 
 
-def _require_agreement(change: Change, brought: list[Brought], chosen: set[str]) -> None:
+def _require_agreement(change: Change, brought: list[donors.Brought], chosen: set[str]) -> None:
     """`chosen` are the replacements that the user gave one by one."""
     for each in brought:
-        refuse_other_words(change, each, not each.member.sources.isdisjoint(chosen))
-    spaces = change.spaces()
+        donors.refuse_other_words(change, each, not each.member.sources.isdisjoint(chosen))
+    spaces = [s for s in change.catalogue.spaces if any(map(change.is_replaced, s.members))]
     for refuse in (refuse_other_lengths, refuse_fixed_ids, refuse_other_orders, refuse_wrong_rows):
         for space in spaces:
             refuse(change, space)

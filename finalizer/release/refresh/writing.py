@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -36,18 +36,15 @@ def write_graph_and_assets(
 
 
 def write_variables(old: CheckpointReader, plan: LoadPlan, given: Arrays, folder: str) -> None:
-    write_checkpoint(variables_prefix(folder), _tensors(old, plan, given))
-
-
-def _tensors(
-    old: CheckpointReader, plan: LoadPlan, given: Arrays
-) -> Iterator[tuple[str, tf.DType, Array]]:
     readers = {load.checkpoint: CheckpointReader(load.checkpoint) for load in plan.loads.values()}
-    for key in track(sorted(old.dtypes), "Writing the refreshed source"):
+
+    def value(key: str) -> Array:
         if load := plan.loads.get(key):
-            yield key, old.dtypes[key], readers[load.checkpoint].read(load.source)
-        else:
-            yield key, old.dtypes[key], given.pop(key) if key in given else old.read(key)
+            return readers[load.checkpoint].read(load.source)
+        return given.pop(key) if key in given else old.read(key)
+
+    keys = track(sorted(old.dtypes), "Writing the refreshed source")
+    write_checkpoint(variables_prefix(folder), ((k, old.dtypes[k], value(k)) for k in keys))
 
 
 def _write_file(path: str, content: bytes) -> None:

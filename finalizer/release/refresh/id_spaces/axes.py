@@ -23,14 +23,6 @@ class Axis(NamedTuple):
     number: int
 
 
-class Lookup(NamedTuple):
-    """`ids` are positions along `axis`, of a table or of the op's result."""
-
-    node: Node
-    axis: Axis
-    ids: Tensor
-
-
 # A position along the first axis, plus the number, is the position along the second.
 Link = tuple[Axis, Axis, int]
 
@@ -60,21 +52,22 @@ def _number(shapes: Shapes, tensor: Tensor) -> int:
     return (integers_in(shapes, tensor) or [0])[0]
 
 
-def lookups_at(shapes: Shapes, node: Node) -> Iterator[Lookup]:
+def lookups_at(shapes: Shapes, node: Node) -> Iterator[tuple[Axis, Tensor]]:
+    """An axis, of a table or of the op's result, and the ids that are positions along it."""
     op, inputs = node.op, node.inputs
     if op in ops.ROW_GATHERS:
         axis = _number(shapes, inputs[2]) if op == "GatherV2" else node.attr("batch_dims") or 0
-        yield Lookup(node, _axis(shapes, inputs[0], axis), inputs[1])
+        yield _axis(shapes, inputs[0], axis), inputs[1]
     elif encodes := ops.of(op).encodes:
         axis = node.attr("axis") if op == "OneHot" else encodes.axis
-        yield Lookup(node, _axis(shapes, node.tensor, axis), inputs[encodes.ids])
+        yield _axis(shapes, node.tensor, axis), inputs[encodes.ids]
     elif op in ops.ND_GATHERS or op.startswith("TensorScatter") or op == "ScatterNd":
         table, ids = (node.tensor, inputs[0]) if op == "ScatterNd" else inputs[:2]
         maker = ops.behind_copies(shapes.graph, shapes.graph[ids])
         count = (sizes_of(shapes, ids) or [None])[-1]
         parts = moved_into(shapes.graph, maker.tensor) if maker.op in ("Pack", "ConcatV2") else []
         columns = [ids] if count == 1 else parts if len(parts) == count else []
-        yield from (Lookup(node, Axis(table, n), each) for n, each in enumerate(columns))
+        yield from ((Axis(table, n), each) for n, each in enumerate(columns))
 
 
 def ranked_axis(shapes: Shapes, tensor: Tensor) -> Axis | None:

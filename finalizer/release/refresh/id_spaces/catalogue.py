@@ -21,12 +21,14 @@ from finalizer.release.refresh.id_spaces import axes, ids
 from finalizer.release.refresh.id_spaces.axes import Axis
 from finalizer.release.refresh.id_spaces.ids import Step
 from finalizer.release.refresh.id_spaces.members import (
+    RESERVED_ROWS,
     Member,
+    Space,
+    Use,
     stored_members,
     table_behind,
     table_members,
 )
-from finalizer.release.refresh.id_spaces.spaces import RESERVED_ROWS, Space, Use
 from finalizer.rewrite.load import Model, load_model
 from finalizer.runtime.session import variables_prefix
 from finalizer.storage.checkpoints import CheckpointReader
@@ -76,7 +78,7 @@ class Catalogue:
         for link in axes.links_at(self.shapes, node):
             self._link(*link)
         for lookup in axes.lookups_at(self.shapes, node):
-            self._use(node, lookup.axis, lookup.ids)
+            self._use(node, *lookup)
         if node.op in ops.FINDS and (table := self.table_of(node)) and table.axis == 0:
             self._use(node, table.anchor, node.inputs[1])
         for tensor in graph.outputs(node):
@@ -208,12 +210,6 @@ class Catalogue:
         for space in self.spaces:
             space.members = {named.get(m, m): start for m, start in space.members.items()}
             space.dependents = [named.get(each, each) for each in space.dependents]
-
-    def inline_vocabularies(self) -> dict[str, list[Member]]:
-        found = defaultdict(list)
-        for member in (m for space in self.spaces for m in space.members if m.words and m.sources):
-            found[member.name].append(member)
-        return found
 
     def buckets_after(self, space: Space, member: Member) -> int:
         """How many ids for unknown words follow the vocabulary's own."""

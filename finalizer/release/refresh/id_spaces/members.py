@@ -1,4 +1,4 @@
-"""The things in a model that are laid out by id: tables, vocabularies, names and stored ids."""
+"""An id space, and its members: tables, vocabularies, names and stored ids that have to agree."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.evaluation import Evaluator, is_table
 from finalizer.release.refresh.id_spaces.axes import Axis, sizes_of
-from finalizer.release.refresh.id_spaces.ids import behind_casts, feeding, trail_of
+from finalizer.release.refresh.id_spaces.ids import Step, behind_casts, feeding, trail_of
 from finalizer.rewrite.load import Model
 from finalizer.runtime.meta_graph import VARIABLE_OPS, assets_of
 from finalizer.runtime.session import Array
@@ -23,6 +23,7 @@ from finalizer.runtime.session import Array
 # "rows" has one for each id, "vocabulary" turns words into ids, "names" turns ids into words, and
 # "ids" holds some of them.
 Kind = Literal["rows", "vocabulary", "names", "ids"]
+RESERVED_ROWS = 2  # What a table may have beyond its vocabulary, for padding and unknown words.
 
 
 class Entries(NamedTuple):
@@ -108,6 +109,36 @@ class Member:
             return int(evaluator.entries(node)[self.axis].max(initial=-1)) + 1
         shape = node.attr("value").tensor_shape if node.op == "Const" else node.attr("shape")
         return int(shape.dim[self.axis].size)
+
+
+@dataclass(eq=False)
+class Use:
+    """`node` takes `ids` as positions in `target`, which is an axis or a lookup table."""
+
+    node: Node
+    target: Hashable
+    ids: Tensor
+    trail: dict[Tensor, Step]
+
+
+@dataclass(eq=False)
+class Space:
+    """`places` says where each axis and other anchor starts, and `members` where each member does.
+
+    `dependents` are laid out by something that is computed from the ids, such as a hash of them.
+    `indirect` are the uses that do so. `rankings` are the tensors in which the model picks ids.
+    """
+
+    places: dict[Hashable, int]
+    members: dict[Member, int]
+    uses: list[Use]
+    rankings: list[Tensor]
+    indirect: list[Use] = field(default_factory=list)
+    dependents: list[Member] = field(default_factory=list)
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self.uses or self.rankings or any(each.has_words for each in self.members))
 
 
 def table_behind(graph: Graph, handle: Tensor) -> Hashable:
