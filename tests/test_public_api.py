@@ -1,4 +1,4 @@
-"""The public names: their docstrings, docs/api.md, and the examples that use them."""
+"""The public names: their docstrings, docs/reference/api.md, and the examples that use them."""
 
 import ast
 import dataclasses
@@ -48,7 +48,7 @@ def test_each_docstring_is_complete(name):
 
 
 def test_the_reference_lists_the_public_names_and_no_others():
-    rows = re.findall(r"^\| `(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE)
     assert sorted(rows) == sorted(finalizer.__all__)
 
 

@@ -1,4 +1,4 @@
-"""Whether an answer keeps the contract in docs/rules.md, given the source's answers."""
+"""Whether an answer keeps the contract in docs/reference/rules.md, given the source's answers."""
 
 import numpy as np
 
