@@ -11,12 +11,14 @@ from finalizer.base.errors import InputError
 from finalizer.mapping.assignable import ONLY_ONE_AXIS, shape_fits
 from finalizer.mapping.catalog import (
     Entry,
+    ScopeView,
     averaged_variables,
     closest_names,
     entries_of,
     open_source,
+    scope_views,
+    why_no_match,
 )
-from finalizer.mapping.scopes import ScopeView, scope_views, why_no_match
 from finalizer.storage.files import as_path
 
 # Keys are paths. Mapping is invariant in its key, so a narrower type would reject dict[str, ...].

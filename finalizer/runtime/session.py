@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ def asset_paths(folder: str, meta_graph: Any) -> dict[str, str]:
     return {tensor: os.path.join(folder, "assets", name) for tensor, name in assets.items()}
 
 
-class SessionModel:
+class SessionModel(contextlib.AbstractContextManager["SessionModel"]):
     """A loaded model. Safe to run from several threads. Failures are `tf.errors.OpError`."""
 
     def __init__(self, folder: str, meta_graph: Any, config: Any = None) -> None:
@@ -75,12 +76,8 @@ class SessionModel:
         """Runs these nodes on a signature's inputs, for their effects."""
         self._run(signature, inputs, [], None, targets=nodes)
 
-    def trace(self, signature: str, inputs: Mapping[str, Array]) -> list[tuple[str, str]]:
-        """The name and op of each node that one request executes."""
-        return [(name, op) for name, op, _ in self.profile(signature, inputs)]
-
     def profile(self, signature: str, inputs: Mapping[str, Array]) -> list[tuple[str, str, float]]:
-        """Like `trace`, with the seconds that each node took."""
+        """The name and op of each node that one request executes, and the seconds that it took."""
         options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
         metadata = tf.compat.v1.RunMetadata()
         self._run(signature, inputs, None, options, metadata)
@@ -121,9 +118,6 @@ class SessionModel:
 
     def close(self) -> None:
         self._session.close()
-
-    def __enter__(self) -> SessionModel:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -11,7 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.units import size_text
 from finalizer.base.walk import post_order
-from finalizer.runtime.meta_graph import called_functions
+from finalizer.runtime.meta_graph import callees
 
 MAX_BINARY_BYTES = 2**31 - 1  # That of a protocol buffer.
 MAX_TEXT_BYTES = 256 << 20
@@ -42,8 +42,7 @@ def check_graph(folder: str, graph_def: Any) -> None:
 
     @functools.cache
     def calls(name: str | None) -> Counter[str]:
-        names = (each for node in bodies[name] for each in (node.op, *called_functions(node)))
-        return Counter(each for each in names if each in bodies)
+        return Counter(callees(bodies[name], bodies))
 
     inlined: dict[str | None, int] = {}
     depths: dict[str | None, int] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
@@ -63,15 +63,11 @@ def _may_find_files(model: SavedModel) -> bool:
 def fingerprint(folder: str) -> str:
     """Changes with the graph, the assets and the weights, whose checksums are in their index."""
     digest = hashlib.sha256()
-    for name in _deciding(own_files(folder)):
+    index, names = os.path.join(VARIABLES, "variables.index"), own_files(folder)
+    deciding = (n for n in names if n in (*GRAPH_FILES, index) or PurePath(n).parts[0] == ASSETS)
+    for name in sorted(deciding, key=lambda name: PurePath(name).parts):
         digest.update(PurePath(name).as_posix().encode() + b"\0")
         with tf.io.gfile.GFile(os.path.join(folder, name), "rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
                 digest.update(chunk)
     return digest.hexdigest()
-
-
-def _deciding(names: Iterable[str]) -> list[str]:
-    index = os.path.join(VARIABLES, "variables.index")
-    chosen = (n for n in names if n in (*GRAPH_FILES, index) or PurePath(n).parts[0] == ASSETS)
-    return sorted(chosen, key=lambda name: PurePath(name).parts)

@@ -41,7 +41,9 @@ def timer_says(monkeypatch, *ratios):
 
 def products_in(folder):
     with open_saved_model(folder).load() as model:
-        return sum("MatMul" in op for _, op in model.trace("serving_default", CHECK["inputs"][0]))
+        return sum(
+            "MatMul" in op for _, op, _ in model.profile("serving_default", CHECK["inputs"][0])
+        )
 
 
 def outcomes(report):

@@ -50,7 +50,7 @@ class Outcome:
 
     def executed(self, request=None, signature="serving_default"):
         """How often each op runs in one request, from a trace."""
-        return Counter(op for _, op in self.model.trace(signature, request or self.request))
+        return Counter(op for _, op, _ in self.model.profile(signature, request or self.request))
 
     def count(self, *words, request=None):
         ops = self.executed(request)

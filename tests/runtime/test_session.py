@@ -10,7 +10,7 @@ from tests.small_models import FACTORS, ROWS, save_module, spec
 def test_answers_come_from_the_saved_weights(exported):
     with open_saved_model(exported("product")).load() as model:
         answer = model.run("serving_default", ROWS, timeout=30)["y"]
-        ops = [op for _, op in model.trace("serving_default", ROWS)]
+        ops = [op for _, op, _ in model.profile("serving_default", ROWS)]
     np.testing.assert_allclose(answer, ROWS["x"] @ FACTORS["a"] @ FACTORS["b"], rtol=1e-4)
     assert sum("MatMul" in op for op in ops) == 2
 

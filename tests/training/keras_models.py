@@ -59,7 +59,7 @@ def ports(version, signature="serving_default"):
 
 def executed(version, request):
     with open_saved_model(version).load() as model:
-        return Counter(op for _, op in model.trace("serving_default", request))
+        return Counter(op for _, op, _ in model.profile("serving_default", request))
 
 
 def stored_shapes(version):

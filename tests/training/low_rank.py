@@ -150,7 +150,7 @@ def answer(version, x=X):
 def executed(version, x=X):
     """The op types that one request runs."""
     with open_saved_model(version).load() as model:
-        return [op for _, op in model.trace("serving_default", {"x": x})]
+        return [op for _, op, _ in model.profile("serving_default", {"x": x})]
 
 
 def assert_serves(version, checkpoint):

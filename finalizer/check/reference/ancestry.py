@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.walk import walk
-from finalizer.check.reference.races import racing_outputs
 from finalizer.check.tolerances import default_tolerance
 from finalizer.graph.dataflow import Flow, Value
 from finalizer.graph.ir import Graph, Node
-from finalizer.runtime.effects import PYTHON_OPS, is_random
-from finalizer.runtime.meta_graph import Signature
+from finalizer.runtime.effects import PYTHON_OPS, is_random, writes_state
+from finalizer.runtime.meta_graph import VARIABLE_OPS, Signature, called_functions, node_name
 from finalizer.runtime.op_libraries import is_custom
 from finalizer.runtime.private import op_definition
 
 TOP_K_OPS = frozenset({"TopK", "TopKV2", "ApproxTopK"})
 RANKING_OPS = TOP_K_OPS | {"ArgMax", "ArgMin"}
 _LAYER_WORDS = ("MatMul", "Conv", "Einsum")
+_ALIASES = ("Identity", "RefIdentity")  # These share a reference variable's memory.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def ancestries(graph_def: Any, signature: Signature) -> dict[str, Ancestry]:
         node = flow.node(value)
         return [node] if flow.copied_from(value) else [node, *flow.graph.nodes_inside(node)]
 
-    racing, found = racing_outputs(flow.graph, signature), {}
+    racing, found = _racing_outputs(flow.graph, signature), {}
     for key, port in signature.outputs.items():
         output = flow.value(port.tensor)
         is_computed = output not in fed and output.tensor.node in flow.graph.nodes
@@ -78,3 +78,41 @@ def ancestries(graph_def: Any, signature: Signature) -> dict[str, Ancestry]:
 def _may_vary(op: str) -> bool:
     """A stateful op from another package may be random under any name."""
     return is_random(op) or op in PYTHON_OPS or (is_custom(op) and op_definition(op).is_stateful)
+
+
+def _racing_outputs(graph: Graph, signature: Signature) -> set[str]:
+    """Those that read a variable while the same request writes it, as a TF1 metric's does.
+
+    Only the main graph can race: inside a function, TensorFlow orders the uses of each variable.
+    """
+
+    @functools.cache
+    def behind(name: str) -> set[str]:
+        return graph.ancestors([name])
+
+    def variable_of(node: Node) -> str | None:
+        while node.op in _ALIASES:
+            node = graph[node.inputs[0]]
+        return node.name if node.op in VARIABLE_OPS else None
+
+    names = {key: node_name(port.tensor) for key, port in signature.outputs.items()}
+    outputs = {key: name for key, name in names.items() if name in graph.nodes}
+    run = [graph[name] for name in graph.ancestors(outputs.values())]
+    writers = defaultdict(list)
+    for node in run:
+        if writes_state(node.op) and node.inputs and not called_functions(node.proto):
+            writers[variable_of(graph[node.inputs[0]])].append(node.name)
+    writers.pop(None, None)
+    racing = {
+        node.name
+        for node in (run if writers else ())
+        if node.op not in _ALIASES or node.name in outputs.values()
+        for tensor in node.inputs
+        for writer in writers.get(variable_of(graph[tensor]), ())
+        if writer not in behind(node.name) and node.name not in behind(writer)
+    }
+    return {
+        key
+        for key, name in outputs.items()
+        if (racing and racing & behind(name)) or variable_of(graph[name]) in writers
+    }

@@ -14,14 +14,19 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
 from finalizer.base.walk import walk
-from finalizer.storage import plain_exports, scratch
+from finalizer.storage import scratch
 from finalizer.storage.files import is_local, list_folder, remove_tree
 from finalizer.storage.links import holds, places_behind, places_linked_from
 from finalizer.storage.locks import locked
 from finalizer.storage.saved_model import is_saved_model
 from finalizer.storage.versioning import uploads
 from finalizer.storage.versioning.version_record import own_record
-from finalizer.storage.versioning.versions import list_models, list_versions, plain_export_name
+from finalizer.storage.versioning.versions import (
+    PLAIN_FOLDER,
+    list_models,
+    list_versions,
+    unused_plain_exports,
+)
 
 
 def remove_old_versions(
@@ -40,9 +45,7 @@ def remove_old_versions(
     with locked(export_base):
         needed = _needed_places(export_base, old, spare)
         _remove_unneeded(old, needed)
-        left = list_versions(export_base)
-        names = {plain_export_name(path, number) for number, path in left}
-        _remove_unneeded(plain_exports.unused(export_base, dict(left), names), needed)
+        _remove_unneeded(unused_plain_exports(export_base), needed)
 
 
 def _needed_places(export_base: str, old: list[str], spare: tuple[str, ...]) -> list[str]:
@@ -62,7 +65,8 @@ def remove_broken_uploads(export_base: str) -> None:
     if is_local(export_base):
         return
     with contextlib.suppress(tf.errors.OpError):
-        uploads.remove_abandoned(export_base)
+        for name in filter(scratch.is_abandoned_by_name, list_folder(export_base)):
+            remove_tree(os.path.join(export_base, name))
         for number, path in list_versions(export_base)[:-1]:
             with contextlib.suppress(InputError, ValueError):
                 record = None if is_saved_model(path) else own_record(path, number)
@@ -89,7 +93,7 @@ def _remove(version: str) -> None:
         os.unlink(version)
     elif is_local(version):
         # Into the base, also for a plain export: the next publisher there ends a killed one's work.
-        base = os.path.dirname(version).removesuffix(plain_exports.FOLDER)
+        base = os.path.dirname(version).removesuffix(PLAIN_FOLDER)
         os.rename(version, hidden := os.path.join(base, scratch.new_name()))
         remove_tree(hidden)
     else:

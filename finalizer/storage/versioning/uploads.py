@@ -21,7 +21,6 @@ from finalizer.storage.files import (
     copy_folder,
     is_local,
     list_files,
-    list_folder,
     move_into_place,
     remove_tree,
 )
@@ -77,9 +76,3 @@ def remove_from_store(folder: str) -> None:
         with contextlib.suppress(tf.errors.NotFoundError):
             tf.io.gfile.remove(os.path.join(folder, name))
     remove_tree(folder)
-
-
-def remove_abandoned(export_base: str) -> None:
-    """Removes the hidden uploads of publishers that were killed long ago."""
-    for name in filter(scratch.is_abandoned_by_name, list_folder(export_base)):
-        remove_tree(os.path.join(export_base, name))

@@ -1,4 +1,8 @@
-"""The numbered version folders under an export base."""
+"""The numbered version folders under an export base, and the plain exports they were made from.
+
+An exporter keeps those so that a version can be refreshed. They lie beside the versions, so that a
+version stays small. A version's record names its own.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,13 @@ import contextlib
 import dataclasses
 import os
 import re
+import uuid
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.storage import plain_exports
 from finalizer.storage.files import (
     PathLike,
     as_path,
@@ -27,6 +32,9 @@ from finalizer.storage.versioning.version_record import VersionRecord, own_recor
 
 _NUMBER = re.compile(r"\s*[+-]?[0-9]+\s*")  # What TF Serving takes for a version, file or folder.
 _LARGEST = 2**63 - 1
+# Hidden, since scripts often take the last name in a base for its newest version.
+PLAIN_FOLDER = ".plain-exports"
+_PLAIN_NAME = re.compile(r"([0-9]+)-[0-9a-f]{8}")
 
 
 def list_versions(export_base: str) -> list[tuple[int, str]]:
@@ -53,26 +61,34 @@ def plain_export_of(version_folder: PathLike) -> str | None:
     ):
         base, name = os.path.split(version)
         if _NUMBER.fullmatch(name):
-            path = plain_exports.path_of(base, plain_export_name(version, int(name)))
+            path = _recorded_plain_export(base, int(name), version)
             if path and is_saved_model(path):
                 return path
     return None
 
 
-def plain_export_name(version: str, number: int) -> str | None:
+def unused_plain_exports(export_base: str) -> Iterator[str]:
+    """Those that belong to no version, and that no rollback lists."""
+    versions = list_versions(export_base)
+    listed = {_recorded_plain_export(export_base, number, path) for number, path in versions}
+    folder = os.path.join(export_base, PLAIN_FOLDER)
+    for name in list_folder(folder) if tf.io.gfile.isdir(folder) else ():
+        found, path = _PLAIN_NAME.fullmatch(name), os.path.join(folder, name)
+        if found and int(found[1]) not in dict(versions) and path not in listed:
+            yield path
+
+
+def _recorded_plain_export(export_base: str, number: int, version: str) -> str | None:
+    """None unless the name is one of ours: it comes from a file."""
     with contextlib.suppress(InputError):
-        return (own_record(version, number) or VersionRecord()).plain_export
+        name = (own_record(version, number) or VersionRecord()).plain_export
+        if name and _PLAIN_NAME.fullmatch(name):
+            return os.path.join(export_base, PLAIN_FOLDER, name)
     return None
 
 
-def check_keep(keep: object, option: str = "keep") -> None:
-    if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
-        raise InputError(f"{option} must be 1 or more, or None to keep all; got {keep!r}.")
-
-
-def check_export_base(export_base: str, keep: int | None = None) -> None:
+def check_export_base(export_base: str) -> None:
     """Refuses, before any work is done, what could not be published to."""
-    check_keep(keep)
     check_destination(export_base)
     if is_local(export_base) and os.path.lexists(export_base) and not os.path.isdir(export_base):
         raise InputError(f"{export_base} is a file. Pass the folder that holds the versions.")
@@ -94,11 +110,12 @@ def add_version(
     if not is_saved_model(staged):
         raise InputError(f"The staged version was deleted from {export_base}. Publish it again.")
     number, kept = _take_number(export_base, highest_number(export_base)), None
-    if plain_export:
-        record = dataclasses.replace(record, plain_export=plain_exports.new_name(number))
-        kept = plain_exports.path_of(export_base, record.plain_export)
     try:
-        if plain_export and kept:
+        if plain_export:
+            # Unlike the number alone, this fits no version that was copied in from another base.
+            name = f"{number}-{uuid.uuid4().hex[:8]}"
+            record = dataclasses.replace(record, plain_export=name)
+            kept = os.path.join(export_base, PLAIN_FOLDER, name)
             tf.io.gfile.makedirs(os.path.dirname(kept))
             reveal(plain_export, kept)
         while True:

@@ -293,8 +293,8 @@ def test_canned_estimators_need_no_declaration_and_no_inputs(tmp_path, kind):
             if expected.dtype != object:
                 assert_close(ours.run(*request)[name], expected)
         if kind == "DNNClassifier":
-            assert "Rsqrt" in dict(stock.trace(*request)).values()
-            assert "Rsqrt" not in dict(ours.trace(*request)).values()
+            assert "Rsqrt" in [op for _, op, _ in stock.profile(*request)]
+            assert "Rsqrt" not in [op for _, op, _ in ours.profile(*request)]
 
 
 def test_remote_model_and_export_folders():

@@ -84,7 +84,8 @@ class FinalizeHook(tf.compat.v1.train.SessionRunHook):
 
         # A saver that ended after this hook would bury the final checkpoint under a stale one.
         position = hooks.index(self) if self in hooks else len(hooks)
-        later = [i for i in range(position, len(hooks)) if _is_saver_hook(hooks[i])]
+        saving = (tf.compat.v1.train.CheckpointSaverHook, _EndThen)
+        later = [i for i in range(position, len(hooks)) if isinstance(hooks[i], saving)]
         if later:
             hooks[later[-1]] = _EndThen(hooks, later[-1], finish)
         else:
@@ -102,10 +103,6 @@ class _EndThen(tf.compat.v1.train.SessionRunHook):
         self._hooks[self._index] = self.hook
         self.hook.end(session)
         self._action()
-
-
-def _is_saver_hook(hook: Any) -> bool:
-    return isinstance(hook, tf.compat.v1.train.CheckpointSaverHook | _EndThen)
 
 
 class _FinalWriter:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from finalizer.base.arguments import takes_arguments
+from finalizer.base.arguments import takes_arguments, whole_number
 from finalizer.base.errors import InputError
 from finalizer.mapping.catalog import closest_names
 from finalizer.training.v1.hooks.update_schedule import Schedule
@@ -53,8 +52,7 @@ class UpdateHook(tf.compat.v1.train.SessionRunHook):
             )
         if evaluate is not None and not takes_arguments(evaluate, 1):
             raise InputError(f"evaluate must be a function of a checkpoint path; got {evaluate!r}.")
-        is_whole = isinstance(every_steps, numbers.Integral) and not isinstance(every_steps, bool)
-        if not is_whole or every_steps < 1:
+        if not whole_number(1).test(every_steps):
             raise InputError(f"every_steps must be a whole number above 0; got {every_steps!r}.")
         self._fn, self._every_steps, self._evaluate = fn, int(every_steps), evaluate
         self._withdrawn = WithdrawnUpdate()

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.mapping.catalog import entries_of
 from finalizer.runtime.session import Arrays
-from finalizer.storage.checkpoints import CheckpointReader
+from finalizer.storage.checkpoints import CheckpointReader, in_batches
 from finalizer.training.v1.hooks.updater import Change, Updater
 from finalizer.training.v1.internals import CallingSession
 from finalizer.training.v1.variables import (
@@ -151,8 +150,8 @@ class Schedule(tf.compat.v1.train.SessionRunHook):
     def _digest(self, session: Any) -> bytes:
         """Tells whether a new session has the very weights that the last one ended with."""
         digest = hashlib.sha256()
-        for batch in _batches(self.saved):
-            for name, value in read_values(session, batch).items():
+        for batch in in_batches(sorted(self.saved.items()), lambda p: p[1].nbytes, _READ_BYTES):
+            for name, value in read_values(session, dict(batch)).items():
                 digest.update(name.encode())
                 digest.update(_content(value))
         return digest.digest()
@@ -171,14 +170,3 @@ def _intact(session: Any, on_trial: list[tuple[Updater, Change]]) -> bool:
 
 def _content(value: Any) -> bytes:
     return repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-
-
-def _batches(variables: dict[str, GraphVariable]) -> Iterator[dict[str, GraphVariable]]:
-    batch, size = {}, 0
-    for name in sorted(variables):
-        batch[name] = variables[name]
-        size += variables[name].nbytes
-        if size >= _READ_BYTES:
-            yield batch
-            batch, size = {}, 0
-    yield batch
