@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import typer
 
 from finalizer.base.errors import CheckError, FinalizerError, InputError
+from finalizer.base.imports import quick_imports
 from finalizer.base.options import Options, option
 from finalizer.base.progress import IN_REPORT, QUIET_LOGS, log, tracking_with
 from finalizer.base.reports import Report
@@ -99,7 +100,7 @@ def running(call: Call) -> Iterator[None]:
     """Wraps the body of a command, which imports the library only once inside."""
     try:
         with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
-            _import_tensorflow(call.verbose)
+            _import_tensorflow(call)
             for package in call.imports:
                 _import_package(package)
             yield
@@ -139,15 +140,17 @@ def _exit_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _import_tensorflow(verbose: bool) -> None:
-    if verbose or "tensorflow" in sys.modules:
+def _import_tensorflow(call: Call) -> None:
+    if call.verbose or "tensorflow" in sys.modules:
         return
     os.environ.update(QUIET_LOGS)
     warnings.simplefilter("ignore")
+    may_need_keras = call.imports or call.context.command.name == "demo"
+    importing = contextlib.nullcontext() if may_need_keras else quick_imports()
     # Some start-up lines are written straight to the descriptor, whatever the log level.
     saved = os.dup(2)
     try:
-        with open(os.devnull, "w") as sink:
+        with open(os.devnull, "w") as sink, importing:
             os.dup2(sink.fileno(), 2)
             import tensorflow as tf
 

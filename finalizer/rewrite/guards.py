@@ -53,7 +53,7 @@ class Guard:
 def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
     """Rules call this through `Editor.guard`."""
     test = guard.test
-    node = graph[build.op("IdentityN", [guard.general, guard.quick, test.tensor], "choice")]
+    node = graph[build.op("IdentityN", [guard.general, guard.quick, test.tensor], "guard")]
     node.role = ROLE
     node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), guard.shape_only)}
     return node.tensor

@@ -24,7 +24,7 @@ from finalizer.rewrite.analysis.weights_only import (
 )
 from finalizer.rewrite.control_flow.regions import Regions
 from finalizer.rewrite.control_flow.runs import RequestWithRegions, with_regions
-from finalizer.rewrite.decisions import CACHE, Decisions, Site, Vetoes
+from finalizer.rewrite.decisions import CACHE, Decisions, Site, Vetoes, rounding_reaches
 from finalizer.rewrite.load import Model
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.report import Applied, Declined
@@ -247,7 +247,7 @@ class Workspace:
             if signature not in self.decisions.judged and not reached.isdisjoint(outputs):
                 return f"the signature {signature} reads it, and has no request or no threshold"
         steps = (self.steps[name] for name in names if name in self.steps)
-        return next((f"its result reaches {step}, where rounding shows" for step in steps), None)
+        return next(map(rounding_reaches, steps), None)
 
     def bytes_of_weights(self, names: set[str]) -> int:
         variables = self.model.variables

@@ -55,9 +55,16 @@ class Canvas:
     def table(self, count: int, width: int) -> tf.Tensor:
         return self.weight(count, width) * math.sqrt(count)
 
-    def input(self, *axes: str | int, dtype: str = "float32", count: int | str = 2) -> tf.Tensor:
+    def input(
+        self,
+        *axes: str | int,
+        dtype: str = "float32",
+        count: int | str = 2,
+        declared: dict[str, int] | None = None,
+    ) -> tf.Tensor:
+        sizes = self.declared | (declared or {})
         new = Input(f"input{len(self.inputs)}_", axes, dtype, count)
-        shape = [self.declared.get(axis) if isinstance(axis, str) else axis for axis in axes]
+        shape = [sizes.get(axis) if isinstance(axis, str) else axis for axis in axes]
         with tf.init_scope():
             self.inputs[new] = v1.placeholder(dtype, shape, new.name)
         return self.inputs[new]

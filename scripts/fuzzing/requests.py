@@ -73,6 +73,8 @@ def requests_for(canvas: Canvas, seed: int) -> Iterator[Request]:
             else:
                 wrong = reshaped(given, axis, draw.choice([0, 1, size + 1, 2 * size]), several)
                 yield Request("ill-sized", wrong, given.name)
+        if given.axes[0] == "users":
+            yield Request("ill-sized", reshaped(given, 0, 2, arrays(batch=0)))
         value = several[given.name]
         for other in (value[None], value[..., None], value[0, ...]):
             yield Request("ill-sized", several | {given.name: other}, given.name)
@@ -94,6 +96,8 @@ def requests_for(canvas: Canvas, seed: int) -> Iterator[Request]:
         count = usual.get(given.count, given.count)
         for bad in (-1, count, count + 1000):
             yield Request("out of range", _with_one(ordinary, given, bad, draw))
+        if (empty := arrays(batch=0))[given.name].size:
+            yield Request("out of range", _with_one(empty, given, count, draw))
 
 
 def _with_one(arrays: dict, given: Input, value: float, draw: random.Random) -> dict:

@@ -76,7 +76,7 @@ class SmallGraph:
         return [each for each in nodes if each.name in needed and each.role != guards.OPAQUE]
 
     @property
-    def choices(self):
+    def guard_count(self):
         return sum(node.role == guards.ROLE for node in self.workspace.graph.nodes.values())
 
     @property

@@ -26,6 +26,23 @@ def tiled_user(c):
     return c.layer(y) if c.maybe(0.5) else y
 
 
+def several_user_inputs(c):
+    items = c.rows()
+    count = [tf.shape(items)[0], 1]
+    ids = tf.tile(c.input("users", 2, dtype="int32", count=20), count)
+    parts = [tf.tile(c.input("users", c.width), count) for _ in range(2)]
+    parts += [tf.reshape(tf.gather(c.table(20, 4), ids), [-1, 8])] if c.maybe(0.5) else []
+    parts = [c.layer(tf.concat(parts, 1))] if c.maybe(0.6) else parts
+    return c.layer(tf.concat([*parts, items], 1))
+
+
+def repeated_row(c):
+    """With the one row that a signature declares, `tf.repeat` writes sizes as constants."""
+    items = c.rows()
+    user = c.input("users", c.width, declared={"users": 1})
+    return c.layer(tf.concat([c.layer(tf.repeat(user, tf.shape(items)[0], 0)), items], 1))
+
+
 def user_times_items(c):
     items = c.rows()
     return c.layer(_repeated_user(c, items), items.shape[-1]) * items

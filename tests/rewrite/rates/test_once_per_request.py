@@ -249,7 +249,7 @@ NOT_SPLIT = {
             tf.concat([tiled(tf.cast(u, tf.int32), x), tf.cast(x, tf.int32)], 1)
             @ tf.ones([D + 8, 256], tf.int32)
         ),
-        "only float32 and float64",
+        "only in float32 and float64",
     ),
 }
 
@@ -260,3 +260,38 @@ def test_a_product_stays_whole(name):
     small = after([*PASSES, shared_parts.LOOKED_UP], build, u=[1, D], x=[None, 8])
     assert (small.rules, reason in small.reasons) == ([], True)
     small.assert_same(u=weights(1, D), x=weights(3, 8))
+
+
+def embedded(u, x):
+    return tf.gather(weight(20, D), tiled(u, x))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda u, x: tower(embedded(u, x)[:, 0]),
+        lambda u, x: tower(tf.reshape(embedded(u, x), [-1, D])),
+    ],
+    ids=["plain", "reshaped"],
+)
+def test_a_bad_id_that_is_repeated_no_time_does_not_fail(build):
+    small = after(PASSES, build, u=ints(None, 1), x=[None, 1])
+    assert small.rules == ["once per request"]
+    assert max(product_rows(small)) <= 256
+    small.assert_same(u=ids([[3], [4]]), x=weights(3, 1))
+    small.assert_same(u=ids([[20]]), x=weights(0, 1))
+    small.assert_both_fail(u=ids([[20]]), x=weights(3, 1))
+
+
+@pytest.mark.parametrize("first", [tower, lambda x: x], ids=["work", "bias"])
+def test_different_rows_that_are_repeated_no_time_still_fit(first):
+    def build(u, v, x):
+        users = first(tf.concat([tiled(u, x), tiled(v, x)], 1))
+        return dense(tf.concat([users, x], 1), 512, inputs=D + 1)
+
+    small = after(PASSES, build, u=[1, D // 2], v=[1, D // 2], x=[None, 1])
+    assert set(small.rules) == {"once per request"}
+    u, v = weights(1, D // 2), weights(2, D // 2)
+    small.assert_same(u=u, v=v[1:], x=weights(3, 1))
+    small.assert_same(u=u, v=v, x=weights(0, 1))
+    small.assert_both_fail(u=u, v=v, x=weights(3, 1))

@@ -16,7 +16,8 @@ from finalizer.graph.patterns import Match, either, match, op
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.passes.base import Editor, Pass, Stage, at_each
+from finalizer.rewrite.forms.layers import FUSED_LAYER, LINEAR
+from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rule import (
     Attempt,
     Replacement,
@@ -28,32 +29,32 @@ from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
 from finalizer.rewrite.workspace import Workspace
 
 _RELUS = frozenset({"Relu", "Relu6"})
-_LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, "x", "kernel", name="linear", sole_use=True)
-_LAYER = op(ops.ADDS | {"BiasAdd"}, _LINEAR, "bias", sole_use=True)
 _RESIDUAL = either(
-    op(ops.ADDS | {"AddN"}, _LAYER, "y", sole_use=True), op("AddN", "y", _LAYER, sole_use=True)
+    op(ops.ADDS | {"AddN"}, FUSED_LAYER, "y", sole_use=True),
+    op("AddN", "y", FUSED_LAYER, sole_use=True),
 )
-_GELU = op("Mul", op("Mul", "half", op("BiasAdd", _LINEAR, "bias")), "gate")
-_MAY_BE_FUSED = op(_RELUS, either(_LAYER, _RESIDUAL, op(ops.BATCH_NORMS, ...)))
+_GELU = op("Mul", op("Mul", "half", op("BiasAdd", LINEAR, "bias")), "gate")
+_MAY_BE_FUSED = op(_RELUS, either(FUSED_LAYER, _RESIDUAL, op(ops.BATCH_NORMS, ...)))
 _FUSED_IN_THE_SOURCE, _PERHAPS_FUSED = "fused in the source", "perhaps fused in the source"
 
 
 def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
-    found = match(workspace.graph, op(_RELUS, _LAYER), node.tensor)
+    found = match(workspace.graph, op(_RELUS, FUSED_LAYER), node.tensor)
     return found is not None and workspace.shapes.rank(found["bias"]) == 1
 
 
-def _mark(editor: Editor, node: Node) -> None:
-    if _is_surely_fused(editor.workspace, node):
-        node.role = _FUSED_IN_THE_SOURCE
-    elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
-        node.role = _PERHAPS_FUSED
+def _mark(editor: Editor) -> None:
+    for node in editor.workspace.live_nodes(_RELUS):
+        if _is_surely_fused(editor.workspace, node):
+            node.role = _FUSED_IN_THE_SOURCE
+        elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
+            node.role = _PERHAPS_FUSED
 
 
 def _fusion(graph: Graph, node: Node) -> Match | None:
     if node.role == FUSED_GELU:
         return match(graph, _GELU, node.tensor)
-    return match(graph, op(_RELUS, either(_LAYER, _RESIDUAL)), node.tensor)
+    return match(graph, op(_RELUS, either(FUSED_LAYER, _RESIDUAL)), node.tensor)
 
 
 def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
@@ -106,5 +107,5 @@ def _between(graph: Graph, first: Node, last: Node) -> list[Node]:
 
 
 # The first notes, before any rewrite, which activations drop a NaN in the source already.
-MARK = Pass("keep NaN", Numerics.EXACT, at_each(_RELUS, _mark), Stage.CANONICAL)
+MARK = Pass("keep NaN", Numerics.EXACT, _mark, Stage.CANONICAL)
 PASS = Pass("keep NaN", Numerics.EXACT, _fuse_only_if_finite, Stage.PROTECT + 40)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from finalizer.base.walk import walk
 from finalizer.graph.dimensions import Axis, Broadcast, Dim, Strided, Symbolic, Unknown
 from finalizer.graph.ir import Node, Tensor
+from finalizer.rewrite.decisions import rounding_reaches
 from finalizer.rewrite.guards import Guard, Predicate, copies
 from finalizer.rewrite.passes.rule import (
     Attempt,
@@ -173,7 +174,7 @@ def why_left_alone(workspace: Workspace, node: Node) -> str | None:
     if not workspace.is_replaceable(node):
         return ""
     step = workspace.steps.get(node.name)
-    return step and f"its result reaches {step}, where rounding shows"
+    return step and rounding_reaches(step)
 
 
 def _name(value: object) -> str:

@@ -34,12 +34,14 @@ from finalizer.rewrite.workspace import Workspace
 class _Region:
     """Tensors that repeat rows equally often. `work` computes on them, and the rest moves rows.
 
-    `joins` are the elementwise ops where a single row meets rows that differ.
+    `joins` are the elementwise ops where a single row meets rows that differ. With `may_fail`,
+    the work may refuse rows that the source never saw, since it repeated them no time.
     """
 
     repeats: dict[Tensor, Repeat] = field(default_factory=dict)
     work: list[Node] = field(default_factory=list)
     joins: list[Node] = field(default_factory=list)
+    may_fail: bool = False
 
 
 def _regions(editor: Editor) -> Iterator[tuple[Node, _Region]]:
@@ -105,9 +107,11 @@ def _after_work(editor: Editor, node: Node, region: _Region) -> Repeat | None:
         for each in repeats.values()
     ):
         return None
-    if first.order is Order.PICKED and axes.can_fail(workspace.graph, node):
-        editor.decline(node, "moved ahead of the gather, it could fail on a row that no id picks")
+    can_fail = ops.of(node.op).can_fail(node)
+    if can_fail and first.order in (Order.PICKED, Order.STRETCHED):
+        editor.decline(node, "moved ahead of the repeat, it could fail on a row that is not used")
         return None
+    region.may_fail |= can_fail or any(each.rows != first.rows for each in repeats.values())
     region.work.append(node)
     compact = (*dims[:axis], first.rows, *dims[axis + 1 :])
     return replace(first, base=node.tensor, dims=compact, axis=axis)
@@ -131,7 +135,17 @@ def _before_repeating(at: Attempt, region: _Region) -> Replacement:
             return tensor
         if graph[tensor] in region.work:
             return copies[tensor]
-        return draft.reshaped(copies.get(repeat.base, repeat.base), repeat.dims, tensor)
+        if not (once := region.may_fail and once_or_never(draft, repeat)):
+            return draft.reshaped(copies.get(repeat.base, repeat.base), repeat.dims, tensor)
+        if repeat.base not in copies:
+            return used_rows(draft, repeat, once, tensor)
+        sizes = [draft.size(dim, tensor) for dim in repeat.dims]
+        sizes[repeat.axis] = draft.build.mul(sizes[repeat.axis], once, "size")
+        reshaped = draft.build.op("Reshape", [copies[repeat.base], draft.vector(sizes)], "reshaped")
+        workspace.declared_shapes.adopt(
+            draft.reshaped(copies[repeat.base], repeat.dims, tensor), reshaped
+        )
+        return reshaped
 
     for node in region.work + region.joins:
         copies[node.tensor] = draft.build.copy(node, map(compact, node.inputs))
@@ -144,6 +158,24 @@ def _before_repeating(at: Attempt, region: _Region) -> Replacement:
     count = len(region.work)
     detail = f"{count} ops run before the rows are repeated" if count else "no row is copied"
     return draft.replacement(results, detail)
+
+
+def once_or_never(draft: Draft, repeat: Repeat) -> Tensor | None:
+    """1, or 0 in a request that repeats the rows no time. None if no request does."""
+    if not repeat.counted_by or (isinstance(repeat.count, int) and repeat.count):
+        return None
+    return draft.build.minimum(draft.element(*repeat.counted_by), 1, "is_used")
+
+
+def used_rows(draft: Draft, repeat: Repeat, once: Tensor, near: Tensor) -> Tensor:
+    """The rows that are repeated, or none of them. They are priced as all."""
+    rows = draft.reshaped(repeat.base, repeat.dims, near)
+    counts = [
+        once if axis == repeat.axis else draft.build.integers(1) for axis in range(len(repeat.dims))
+    ]
+    used = draft.build.op("Tile", [rows, draft.vector(counts)], "used")
+    draft.workspace.declared_shapes.adopt(rows, used)
+    return used
 
 
 def few_are_picked_from(draft: Draft, repeat: Repeat) -> Predicate | None:

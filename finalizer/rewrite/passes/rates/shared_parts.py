@@ -19,7 +19,12 @@ from finalizer.rewrite.forms.indicators import behind_reshapes
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS
 from finalizer.rewrite.forms.repeats import MOVES, Order, Repeat, find_repeat
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rates.once_per_request import few_are_picked_from, repeated
+from finalizer.rewrite.passes.rates.once_per_request import (
+    few_are_picked_from,
+    once_or_never,
+    repeated,
+    used_rows,
+)
 from finalizer.rewrite.passes.rates.split import Part, Split, Terms
 from finalizer.rewrite.passes.rule import (
     Attempt,
@@ -102,12 +107,16 @@ def _repeated_term(
 ) -> Tensor:
     """The matmul of the group. One row is left for the sum to broadcast."""
     draft, first, repeat = terms.draft, group[0], repeats[group[0]]
-    bases = [draft.reshaped(repeats[p].base, repeats[p].dims, p.tensor) for p in group]
+    # Different numbers of rows fit each other where they are repeated no time.
+    if len({repeats[each].rows for each in group}) > 1 and (once := once_or_never(draft, repeat)):
+        bases = [used_rows(draft, repeats[p], once, p.tensor) for p in group]
+    else:
+        bases = [draft.reshaped(repeats[p].base, repeats[p].dims, p.tensor) for p in group]
     if not is_one_row:
         quick = repeated(draft, repeat, terms.matmul(group, bases), first.tensor)
         return terms.guarded(few_are_picked_from(draft, repeat), quick, group)
     rows = terms.build.concat(bases, -1, "parts")
-    if not repeat.is_single:  # The one row, or one that nothing reads in an empty request.
+    if not all(repeats[each].is_single for each in group):  # Or none, in an empty request.
         rows = terms.build.op("Sum", [rows, repeat.axis], keep_dims=True)
     return terms.matmul(group, [rows if draft.workspace.is_fixed(rows) else draft.checked(rows)])
 
