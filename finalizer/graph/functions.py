@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +78,9 @@ class Body:
                 function.attr[key].CopyFrom(value)
         texts = self._write_arguments(function)
         inner = [node for node in self.graph.nodes.values() if node.tensor not in texts]
-        texts |= _texts_of_outputs(inner, functions)
+        for node in inner:
+            for output, (suffix, _) in enumerate(attributes.outputs(node.proto, functions)):
+                texts[Tensor(node.name, output)] = f"{node.name}:{suffix}"
         for node in inner:
             node.write_to(nodes_of(function).add(), [texts[tensor] for tensor in node.inputs])
         for result in self.results:
@@ -99,14 +100,6 @@ class Body:
                 argument.CopyFrom(originals[node.name])
             argument.name, argument.type = node.name, node.attr("dtype").as_datatype_enum
         return {node.tensor: node.name for node in self.arguments}
-
-
-def _texts_of_outputs(nodes: list[Node], functions: Mapping[str, Any]) -> dict[Tensor, str]:
-    return {
-        Tensor(node.name, output): f"{node.name}:{suffix}"
-        for node in nodes
-        for output, (suffix, _) in enumerate(attributes.outputs(node.proto, functions))
-    }
 
 
 def _effects(graph: Graph, nodes: list[Node]) -> list[str]:

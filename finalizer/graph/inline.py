@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 import tensorflow as tf
 
 from finalizer.base.walk import post_order
@@ -50,16 +52,29 @@ def _body_to_inline(graph: Graph, name: str) -> Body | None:
     return Body.parse(function, graph.functions)
 
 
+def copy_into(
+    graph: Graph, nodes: Iterable[Node], outside: Callable[[Node, Tensor], Tensor]
+) -> dict[str, Node]:
+    """Nodes of another graph, by their names there. `outside` stands in for any other input."""
+    copies = {node: graph.copy(node, [], node.name) for node in nodes}
+    names = {node.name: copy.name for node, copy in copies.items()}
+    for node, copy in copies.items():
+        inputs = [
+            Tensor(names[each.node], each.output) if each.node in names else outside(node, each)
+            for each in node.inputs
+        ]
+        graph.connect(copy, inputs, [names[each] for each in node.controls if each in names])
+    return {node.name: copy for node, copy in copies.items()}
+
+
 def _expand(graph: Graph, call: Node, body: Body, results: dict[Tensor, Tensor]) -> list[Node]:
     """Turns `call` into a node that waits for the body's side effects. Returns the body's copy."""
-    copies = {name: graph.copy(node, []) for name, node in body.graph.nodes.items()}
+    copies = copy_into(graph, body.graph.nodes.values(), lambda _, tensor: tensor)
     entry = graph.add("NoOp", [], "entry")
     graph.connect(entry, controls=[*call.controls, *_implied_order(graph, call, body)])
-    for name, copy in copies.items():
-        node = body.graph[name]
-        inputs = [Tensor(copies[each.node].name, each.output) for each in node.inputs]
-        controls = [copies[each].name for each in node.controls]
-        graph.connect(copy, inputs, controls if inputs else [*controls, entry.name])
+    for copy in copies.values():
+        if not copy.inputs:
+            graph.connect(copy, controls=[*copy.controls, entry.name])
         _keep_context(copy, call)
     for argument, tensor in zip(body.arguments, call.inputs, strict=True):
         graph.replace(copies[argument.name], "Identity", [tensor], T=argument.attr("dtype"))
@@ -101,5 +116,4 @@ def _keep_context(copy: Node, call: Node) -> None:
         copy.set_attrs()  # A proto of its own.
         copy.proto.device = call.proto.device
     if "use_node_name_sharing" in copy.proto.attr and copy.attr("use_node_name_sharing"):
-        name = copy.attr("shared_name") or copy.label
-        copy.set_attrs(shared_name=name)
+        copy.set_attrs(shared_name=copy.attr("shared_name") or copy.label)

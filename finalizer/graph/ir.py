@@ -90,6 +90,10 @@ class Graph:
     def dtype(self, tensor: Tensor) -> tf.DType:
         return self.dtypes(self[tensor])[tensor.output].base_dtype
 
+    def is_reference(self, tensor: Tensor) -> bool:
+        """An op that copies a reference variable fixes the moment of the read."""
+        return bool(self.dtypes(self[tensor])[tensor.output] != self.dtype(tensor))
+
     def constant_value(self, tensor: Tensor) -> Array | None:
         node = self[tensor]
         is_constant = node.op == "Const" and node.name not in self.fed

@@ -78,6 +78,11 @@ class Node:
         """None removes an attribute."""
         self.proto = attributes.changed(self.proto, attrs)
 
+    def settings(self, ignored: str = "") -> Hashable:
+        """Equal for two nodes of one op with the same attributes."""
+        attrs = sorted((k, v) for k, v in self.proto.attr.items() if k[0] != "_" and k != ignored)
+        return self.op, *((k, v.SerializeToString(deterministic=True)) for k, v in attrs)
+
     def tagged(self, kind: type[Tag]) -> list[Tag]:
         return [tag for tag in self.tags if isinstance(tag, kind)]
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from finalizer.graph import attributes
 from finalizer.graph.ir import Graph
-from finalizer.runtime.meta_graph import nodes_of
+from finalizer.runtime.meta_graph import is_pinned_elsewhere, nodes_of
 from finalizer.runtime.private import cpu_kernel_constraints
 
 
@@ -38,26 +38,18 @@ def unpin(graph: Graph) -> list[str]:
     """
     dropped = set()
     for node in graph.nodes.values():
-        if _is_pinned(node.proto):
+        if is_pinned_elsewhere(node.proto):
             dropped.add(node.proto.device)
             node.set_attrs()  # A proto of its own.
             node.proto.device = _placeable(node.proto.device)
     for function in graph.functions_used(graph.nodes.values()):
-        if any(map(_is_pinned, nodes_of(function))):
+        if any(map(is_pinned_elsewhere, nodes_of(function))):
             unpinned = graph.functions[function.signature.name] = copy.deepcopy(function)
-            for proto in filter(_is_pinned, nodes_of(unpinned)):
+            for proto in filter(is_pinned_elsewhere, nodes_of(unpinned)):
                 dropped.add(proto.device)
                 proto.device = _placeable(proto.device)
     return sorted(dropped)
 
 
-def _is_pinned(proto: Any) -> bool:
-    return bool(proto.device) and _placeable(proto.device) != proto.device
-
-
 def _placeable(device: str) -> str:
-    spec = tf.DeviceSpec.from_string(device)
-    is_here = spec.job in (None, "localhost") and not (spec.replica or spec.task)
-    if is_here and spec.device_type in (None, "CPU") and not spec.device_index:
-        return device
-    return "/device:CPU:0" if spec.device_type == "CPU" else ""
+    return "/device:CPU:0" if tf.DeviceSpec.from_string(device).device_type == "CPU" else ""

@@ -13,9 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from finalizer.base.walk import post_order
-from finalizer.graph import ops, shape_values
+from finalizer.graph import ops
 from finalizer.graph.dimensions import Axis, Dim, Symbolic
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import sizes_of
 from finalizer.graph.static_shapes import Partial, StaticShapes
 from finalizer.runtime.session import Array
 
@@ -109,7 +110,7 @@ class Shapes:
                 for axis, known in enumerate(zip(static, derived, strict=True))
             )
             if len(static) <= 1 and not is_opaque:
-                sizes = shape_values.sizes_in(self, node, index)
+                sizes = sizes_of(self, node, index)
                 self._sizes[tensor] = None if sizes is None else tuple(sizes)
 
 

@@ -102,10 +102,8 @@ def _is_plain_copy(graph: Graph, node: Node, fixed: set[str]) -> bool:
     tensor = node.inputs[0]
     if tensor.node in fixed:
         return True
-    # A copy of a reference variable fixes the moment of the read.
-    dtype = graph.dtypes(graph[tensor])[tensor.output]
     is_computed_or_fed = tensor.node in graph.fed and graph[tensor].op != "Placeholder"
-    return dtype == dtype.base_dtype and not is_computed_or_fed
+    return not graph.is_reference(tensor) and not is_computed_or_fed
 
 
 def read_gathered_variables(graph: Graph, fixed: set[str]) -> bool:
@@ -116,14 +114,11 @@ def read_gathered_variables(graph: Graph, fixed: set[str]) -> bool:
     """
     count = len(graph.nodes)
     for handle in [node for node in graph.nodes.values() if node.op == "VarHandleOp"]:
-        gathers = [
-            user for user in graph.users(handle.name) if user.op.startswith("ResourceGather")
-        ]
+        users = graph.users(handle.name)
+        gathers = [user for user in users if user.op.startswith("ResourceGather")]
         if not gathers or handle.name not in fixed:
             continue
-        if any(
-            user.op not in ops.READS or user.attr("batch_dims") for user in graph.users(handle.name)
-        ):
+        if any(user.op not in ops.READS or user.attr("batch_dims") for user in users):
             continue
         dtype = handle.attr("dtype")
         read = graph.add("ReadVariableOp", [handle.tensor], f"{handle.name}/read", dtype=dtype)
@@ -145,12 +140,7 @@ def merge_repeats(graph: Graph, mergeable: set[str]) -> list[tuple[Node, Node]]:
     for node in graph.order():
         if node.name not in mergeable:
             continue
-        attrs = tuple(
-            (name, value.SerializeToString(deterministic=True))
-            for name, value in sorted(node.proto.attr.items())
-            if not name.startswith("_")
-        )
-        kept = first.setdefault((node.op, node.role, node.proto.device, node.inputs, attrs), node)
+        kept = first.setdefault((node.settings(), node.role, node.proto.device, node.inputs), node)
         if kept is not node:
             outputs = dict(zip(graph.outputs(node), graph.outputs(kept), strict=True))
             graph.replace_uses(outputs, {node.name: kept.name})

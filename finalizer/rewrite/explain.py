@@ -24,11 +24,7 @@ from finalizer.storage.checkpoints import CheckpointReader
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-def explain(
-    workspace: Workspace,
-    plan: CachePlan,
-    checkpoint: CheckpointReader | None,
-) -> Changes:
+def explain(workspace: Workspace, plan: CachePlan, checkpoint: CheckpointReader | None) -> Changes:
     model, graph = workspace.model, workspace.graph
     cached, remaining = _cached_tensors(workspace, plan), still_needed(workspace, plan)
     stored = model.variables | model.restored
@@ -108,27 +104,16 @@ def _left_live(workspace: Workspace, plan: CachePlan) -> Iterator[Declined]:
         if node.name not in workspace.fixed:
             reason = _why_not_fixed(workspace, node)
         if reason:
-            is_variable = node.name in model.variables
-            yield Declined(
-                CACHE, model.variable_name(node.name) if is_variable else node.label, reason
-            )
+            name = model.variable_name(node.name) if node.name in model.variables else node.label
+            yield Declined(CACHE, name, reason)
     for tensor, name in model.inputs.items():
         is_column = (workspace.declared_shapes.partial(tensor) or ())[1:] == (1,)
         is_ids = not workspace.graph.dtype(tensor).is_floating
         if is_column and is_ids and workspace.assumed[tensor].shape is None:
-            reason = "a vector sent for this column gets an answer of its own; flatten it first"
+            reason = "its result for shape [n] may differ from that for [n, 1]; flatten it first"
             yield Declined("rules that need a rank", name, reason)
     for (rule, origin), reason in workspace.decisions.vetoes.items():
         yield Declined(rule, origin[1], reason)
-
-
-def _why_live_around_modules(workspace: Workspace, node: Node) -> str | None:
-    """The pass that splits JAX modules gives the reasons for what is inside them."""
-    graph = workspace.graph
-    kinds = {each.op for function in graph.functions_used([node]) for each in function.node_def}
-    if ops.is_compiled(node.proto, graph.functions) and kinds - AROUND_A_MODULE:
-        return "XLA compiles it, so its TensorFlow ops pass through untouched"
-    return None
 
 
 def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
@@ -137,16 +122,19 @@ def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
         return None
     if node.name in workspace.resources.reasons:
         return workspace.resources.reasons[node.name]
-    if modules_run_by(graph, node):
-        return _why_live_around_modules(workspace, node)
-    if ops.is_compiled(node.proto, graph.functions):
-        return "XLA compiles it, so it passes through untouched"
+    inside = {each.op for each in graph.nodes_inside(node)}
+    is_compiled = ops.is_compiled(node.proto, graph.functions)
+    if modules_run_by(graph, node):  # The pass that splits JAX modules gives the reasons for those.
+        has_other_ops = is_compiled and inside - AROUND_A_MODULE
+        return "XLA compiles it, so its TensorFlow ops are not rewritten" if has_other_ops else None
+    if is_compiled:
+        return "XLA compiles it, so it is not rewritten"
     if reads_weights := any(tensor.node in workspace.resources.fixed for tensor in node.inputs):
         for function in graph.functions_used([node]):
             if lacking := placement.ops_without_cpu_kernel(function, graph.functions):
-                return f"its function passes through untouched: {lacking[0]} has no CPU kernel"
+                return f"its function is not rewritten: {lacking[0]} has no CPU kernel"
     if reads_weights and "Dataset" in node.op:
-        return "a tf.data function reads the weights, and passes through untouched"
+        return "a tf.data function reads the weights, and is not rewritten"
     if not all(map(workspace.is_fixed, node.inputs)):
         return None
     if node.origin in workspace.selection.forbidden:
@@ -154,7 +142,7 @@ def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
     if node.op in ops.PLACEHOLDERS or node.name in graph.fed:
         is_plain_input = node.op in ops.PLACEHOLDERS and node.name in graph.fed
         return "a caller may feed it" if node.inputs and not is_plain_input else None
-    kinds = {node.op} | {each.op for f in graph.functions_used([node]) for each in f.node_def}
+    kinds = {node.op} | inside
     if any(map(effects.is_random, kinds)):
         return "it is random"
     if kinds & effects.FILE_READS:
@@ -162,10 +150,10 @@ def _why_not_fixed(workspace: Workspace, node: Node) -> str | None:
     if kinds & effects.PYTHON_OPS:
         return "it runs Python code"
     if effects.needs_xla(node.proto):
-        return "only XLA runs it, so it passes through untouched"
+        return "only XLA runs it, so it is not rewritten"
     if not ops.is_stock(node.op) and node.op not in graph.functions:
         return f"{node.op} is a custom op, which may have effects of its own"
     if node.inputs and graph.dtypes(node) and not ops.only_computes(graph, node):
         is_plumbing = node.op in ops.TF1_CONTROL_FLOW or node.op in ops.BRANCHES
-        return None if is_plumbing else f"{node.op} may do more than compute a value"
+        return None if is_plumbing else f"{node.op} may have state or side effects"
     return None

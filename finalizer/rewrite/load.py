@@ -84,8 +84,7 @@ def load_model(source: SavedModel, checkpoint: CheckpointReader | None) -> Model
     meta_graph = source.meta_graph
     graph = Graph.parse(meta_graph.graph_def, source.folder)
     model = Model(source, graph, {}, init_op_of(meta_graph))
-    restore = meta_graph.saver_def.restore_op_name if checkpoint else ""
-    restore = Tensor.parse(restore).node
+    restore = Tensor.parse(meta_graph.saver_def.restore_op_name).node if checkpoint else ""
     _anchor_signatures(model, [restore, *model.table_initializers])
     graph.prune()
     model.unpinned = placement.unpin(graph)
@@ -163,20 +162,16 @@ def _trace_restore(model: Model, restore: str, checkpoint: CheckpointReader) -> 
     in_use = graph.ancestors(graph.anchors)
     steps = [graph[name] for name in sorted(graph.ancestors([restore]) - in_use)]
     superseded = [node for node in steps if node.op == "RestoreV2"]
-    graph.replace_uses(
-        {
-            Tensor(reader.name, index): placeholder
-            for reader in superseded
-            for index, placeholder in enumerate(_placeholders_for(model, reader, checkpoint))
-        }
-    )
+    for reader in superseded:
+        placeholders = _placeholders_for(model, reader, checkpoint)
+        graph.replace_uses(dict(zip(graph.outputs(reader), placeholders, strict=True)))
     others = []
     for node in steps:
         is_source = node.op == "RestoreV2" or node.op in ops.PLACEHOLDERS or not node.inputs
         if is_source or ops.only_computes(graph, node):
             continue
         is_assign = node.op in ("Assign", "AssignVariableOp")
-        target, value = (_producer(graph, each) for each in (node.inputs[0], node.inputs[-1]))
+        target, value = (graph[ops.source(graph, node.inputs[each])] for each in (0, -1))
         if is_assign and target.op in VARIABLE_OPS and value.name in model.restored:
             model.variables[target.name] = model.restored[value.name]
             superseded.append(node)
@@ -213,15 +208,11 @@ def _is_resource(graph: Graph, node: Node) -> bool:
     return any(dtype == tf.resource or dtype != dtype.base_dtype for dtype in graph.dtypes(node))
 
 
-def _producer(graph: Graph, tensor: Tensor) -> Node:
-    return ops.behind_copies(graph, graph[tensor])
-
-
 def _placeholders_for(model: Model, reader: Node, checkpoint: CheckpointReader) -> list[Tensor]:
     graph, folder = model.graph, model.source.folder
-    prefix, *lists = (_producer(graph, tensor) for tensor in reader.inputs)
+    prefix, *lists = (graph[ops.source(graph, tensor)] for tensor in reader.inputs)
     keys, parts = (graph.constant_value(node.tensor) for node in lists)
-    if keys is None or parts is None or prefix is not _producer(graph, _filename(model)):
+    if keys is None or parts is None or prefix is not graph[ops.source(graph, _filename(model))]:
         raise _custom_saver(model)
     placeholders = []
     for key, part, dtype in zip(keys, parts, reader.attr("dtypes"), strict=True):

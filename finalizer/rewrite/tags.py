@@ -15,7 +15,7 @@ HAD_A_GRADIENT = "had a gradient"  # The tag of a node whose IdentityN kept it f
 MAKES_NAN = "makes NaN"  # The role of a node that gives NaN for an infinity.
 STAYS_FINITE = "stays finite"  # The role of a node that does so, though its op need not.
 MOVED_GATHER = "moved gather"  # The tag of a gather that has changed places with other work.
-NARROW_PRODUCT = "narrow product"  # The role of a matmul that runs in bfloat16 on request.
+BFLOAT16_MATMUL = "bfloat16 matmul"  # The role of a matmul that runs in bfloat16 on request.
 
 
 @dataclass(frozen=True)

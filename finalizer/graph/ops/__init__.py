@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from finalizer.graph.ir import Graph, Node
+from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.ops import creation, elementwise, indexing, layout, linear, reductions, state  # noqa: F401
 from finalizer.graph.ops.linear import einsum_terms as einsum_terms
 from finalizer.graph.ops.records import Kind
@@ -131,11 +131,19 @@ def gathers_rows(graph: Graph, node: Node) -> bool:
     return all(graph.constant_value(axis) == 0 for axis in node.inputs[2:])
 
 
+def source(graph: Graph, tensor: Tensor) -> Tensor:
+    """The tensor that this one is only a copy of, or else itself."""
+    while graph[tensor].op in COPIES and tensor.node not in graph.fed:
+        tensor = graph[tensor].inputs[0]
+    return tensor
+
+
 def behind_copies(graph: Graph, node: Node) -> Node:
-    """The node that computes the value which `node` only hands on."""
-    while node.op in COPIES and node.name not in graph.fed:
-        node = graph[node.inputs[0]]
-    return node
+    return graph[source(graph, node.tensor)]
+
+
+def channel_axis(node: Node) -> int:
+    return 1 if node.attr("data_format").startswith("NC") else -1
 
 
 def first_argument(node: Node) -> int:

@@ -59,6 +59,7 @@ define("Size", _READER, can_fail=never, sizes=lambda at: [product(at.dims())])
 define("Rank VariableShape", _READER, can_fail=never)
 
 _REPEATER = Op(Kind.REPEATER, keeps_finite=always, bytes_read=_inputs_and_result)
+_SPREADS = _REPEATER.but(Kind.KEEPS_CHANNELS)
 _MOVABLE = PLAIN.but(Kind.REPEATER, bytes_read=_inputs_and_result)
 define("ZerosLike OnesLike", _MOVABLE, PER_ELEMENT.kind, axes=unchanged, reads_values=False)
 define("Tile", _MOVABLE, axes=_tile, hands_on=inputs(1))
@@ -68,6 +69,6 @@ define(
     axes=lambda at: inserted(unchanged(at), at.node.attr("axis"), None),
 )
 define("Fill", _REPEATER, axes=lambda at: [*at.sizes(0)], hands_on=inputs(1, 2))
-define("BroadcastTo", _REPEATER, axes=lambda at: [*at.sizes(1)], hands_on=inputs(1))
+define("BroadcastTo", _SPREADS, axes=lambda at: [*at.sizes(1)], hands_on=inputs(1))
 define("Range", _REPEATER, axes=_range)
 define("Diag MatrixDiag MatrixDiagV2 MatrixDiagV3", _REPEATER)

@@ -87,8 +87,8 @@ define(
     axes=lambda at: along(at.rank(at.output), at.output),
     hands_on=lambda _, output: slice(output, output + 1),
 )
-define("EnsureShape", _FREE, Kind.RELAY, axes=unchanged, is_movable=never)
-define("Reshape", _VIEW, axes=_reshape, is_movable=never)
+define("EnsureShape", _FREE, Kind.RELAY | Kind.KEEPS_CHANNELS, axes=unchanged, is_movable=never)
+define("Reshape", _VIEW, Kind.KEEPS_CHANNELS, axes=_reshape, is_movable=never)
 define("ExpandDims", _VIEW, axes=_expand_dims)
 define("Squeeze", _VIEW, axes=_squeeze)
 define("Transpose", MOVER, axes=_transpose)
@@ -99,8 +99,8 @@ define("ConcatV2", MOVER, axes=_concat, sizes=_joined_sizes, hands_on=inputs(-1)
 define("Unpack", MOVER, Kind.SPLIT, axes=_unpack, sizes=lambda at: at.sizes()[at.output :][:1])
 define("Split", MOVER, Kind.SPLIT, axes=_split, hands_on=inputs(1, 2))
 define("SplitV", MOVER, Kind.SPLIT, axes=_split_by_sizes)
-define("Pad", MOVER, axes=_pad, change=Change.PADDED)
-define("PadV2", MOVER, axes=_pad, hands_on=inputs(0, 3, 2))
+define("Pad", MOVER, Kind.KEEPS_CHANNELS, axes=_pad, change=Change.PADDED)
+define("PadV2", MOVER, Kind.KEEPS_CHANNELS, axes=_pad, hands_on=inputs(0, 3, 2))
 
 define("DynamicPartition", hands_on=inputs(1))
 define(

@@ -10,7 +10,7 @@ from finalizer.graph.dimensions import strided
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.ops.axis_maps import Along, Axes, aligned, along, replaced, unchanged
 from finalizer.graph.ops.known import Site
-from finalizer.graph.ops.records import PLAIN, Kind, Sized, always, define
+from finalizer.graph.ops.records import PLAIN, Kind, Op, Sized, always, define
 
 
 def _size(request: Sized, tensor: Tensor, axis: int) -> int:
@@ -144,10 +144,11 @@ define(
 define("SparseTensorDenseMatMul", flops=_sparse_matmul_flops)
 
 _WINDOW = PLAIN.but(axes=_sliding_window)
+_RESIZE = Op(Kind.KEEPS_CHANNELS, axes=_per_image, keeps_finite=always)
 define("Conv2D Conv3D", _WINDOW, Kind.CONVOLUTION, flops=_convolution_flops)
 define("DepthwiseConv2dNative", _WINDOW, Kind.CONVOLUTION, flops=_depthwise_flops)
-define("MaxPool AvgPool", _WINDOW)
-define("ResizeBilinear ResizeNearestNeighbor", axes=_per_image, keeps_finite=always)
+define("MaxPool AvgPool", _WINDOW, Kind.KEEPS_CHANNELS)
+define("ResizeBilinear ResizeNearestNeighbor", _RESIZE)
 define("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", PLAIN, Kind.BATCH_NORM, axes=_batch_norm)
 
 define("Cholesky Lu Qr Svd SelfAdjointEigV2", flops=_cubic_flops)

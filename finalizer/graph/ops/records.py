@@ -25,6 +25,7 @@ class Kind(enum.Flag):
     VIEW = enum.auto()  # Its output shares the input's memory.
     RELAY = enum.auto()  # It hands a whole tensor on, from a variable or through control flow.
     SELECT = enum.auto()
+    COMPARISON = enum.auto()
     HASH = enum.auto()
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()
@@ -38,6 +39,7 @@ class Kind(enum.Flag):
     TABLE_LOOKUP = enum.auto()
     SLICE = enum.auto()
     SPLIT = enum.auto()
+    KEEPS_CHANNELS = enum.auto()  # A last axis that keeps its size holds the same features.
 
 
 class Change(enum.Enum):
@@ -170,6 +172,11 @@ def dims_of(known: Known, node: Node, output: int) -> Dims:
 
     axes = axes_of(known, node, output)
     return None if axes is None else [size_of(a) if isinstance(a, Along) else a for a in axes]
+
+
+def sizes_of(known: Known, node: Node, output: int) -> Dims:
+    """The elements of an output of rank 0 or 1, if it is shape arithmetic."""
+    return answer(of(node.op).sizes, Site(known, node, output))
 
 
 def handed_on(node: Node, output: int, *changes: Change) -> range:

@@ -21,8 +21,8 @@ from finalizer.runtime import effects
 _FLOPS_PER_SECOND = 6e10
 _BYTES_PER_SECOND = 2e10
 _SECONDS_PER_OP = 2e-6
-# What one more matrix product costs before it does any work: threads to wake, and an allocation.
-_SECONDS_PER_EXTRA_PRODUCT = 2e-5
+# What one more matmul costs before it does any work: threads to wake, and an allocation.
+_SECONDS_PER_EXTRA_MATMUL = 2e-5
 # What a server spends on a request besides running the graph.
 _SECONDS_PER_REQUEST = 3e-4
 _SHARE_PER_DOUBLING, _LARGEST_SHARE = 0.1, 0.5
@@ -114,7 +114,7 @@ def requests_to_price(shapes: Shapes, given: Sequence[Mapping[str, Shape]]) -> l
 
 def is_priced(graph: Graph, node: Node) -> bool:
     """False for a loop, a branch, a call or a custom op, whose work its shapes do not show."""
-    inside = {each.op for body in graph.functions_used([node]) for each in body.node_def}
+    inside = {each.op for each in graph.nodes_inside(node)}
     is_opaque = node.op in ops.LOOPS | effects.PYTHON_OPS | {"NextIteration"}
     if is_opaque or inside - AROUND_A_MODULE - {"Assert"}:
         return False
@@ -141,13 +141,13 @@ def product_work(rows: int, columns: int, item_bytes: int) -> Work:
 
 
 def merging_pays(separate: Work, merged: Work) -> bool:
-    """True at every batch size: the merged product does no more arithmetic and reads no more."""
+    """True at every batch size: the merged matmul does no more arithmetic and reads no more."""
     return merged.flops <= separate.flops and merged.bytes_read <= separate.bytes_read
 
 
 def splitting_pays(separate: Work, merged: Work) -> bool:
     """With a margin, so that a near tie keeps the form that rounds as the source does."""
-    return 1.25 * separate.seconds + _SECONDS_PER_EXTRA_PRODUCT < merged.seconds
+    return 1.25 * separate.seconds + _SECONDS_PER_EXTRA_MATMUL < merged.seconds
 
 
 def is_near(one: Work, other: Work) -> bool:

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.ops.records import Change, handed_on
-from finalizer.graph.shape_values import integers_in
-from finalizer.rewrite.passes.columns.vocabularies import FROM_FILE, filler_of
 from finalizer.rewrite.workspace import Workspace
 
-HASHES, SELECTS = ops.HASHES, ops.SELECTS
+_FROM_FILE = "InitializeTableFromTextFileV2"
+_FILLERS = frozenset({_FROM_FILE, "LookupTableImportV2", "InitializeTableV2"})
 _LINE_NUMBER = -1  # The `value_index` of a vocabulary file whose ids are its line numbers.
 _MOST_LINES = 2**48
 _DEEPEST = 32
@@ -35,6 +35,13 @@ class Bounds(NamedTuple):
     def fits(self, rows: int) -> bool:
         """Whether each value is the id of one of this many rows."""
         return self.low >= 0 and self.high < rows
+
+
+def filler_of(workspace: Workspace, table: Node) -> Node | None:
+    """The one op that gives the table its entries, if they never change."""
+    fillers = [user for user in workspace.graph.users(table.name) if user.op not in ops.READS]
+    is_plain = table.name in workspace.resources.fixed and len(fillers) == 1
+    return fillers[0] if is_plain and fillers[0].op in _FILLERS else None
 
 
 def _union(*parts: Bounds) -> Bounds:
@@ -68,13 +75,13 @@ class IdRanges:
     def _derive(self, node: Node, tensor: Tensor) -> Bounds | None:
         if (value := self._graph.constant_value(tensor)) is not None:
             return Bounds(int(value.min()), int(value.max())) if value.size else None
-        if node.op in HASHES or (node.op == "SparseCross" and tensor.output == 1):
+        if node.op in ops.HASHES or (node.op == "SparseCross" and tensor.output == 1):
             return Bounds(0, node.attr("num_buckets") - 1)
         if node.op == "Bucketize":
             return Bounds(0, len(node.attr("boundaries")))
         if node.op == "Cast" and node.attr("DstT") != tf.bool:
             return self.of(node.inputs[0])
-        if node.op in SELECTS:
+        if node.op in ops.SELECTS:
             condition, yes, no = node.inputs
             return _union(self._given(yes, condition, True), self._given(no, condition, False))
         if node.op in ("LookupTableFindV2", "LookupTableSizeV2"):
@@ -123,7 +130,7 @@ class IdRanges:
     def _from_vocabulary(self, node: Node) -> Bounds | None:
         if not (filler := filler_of(self._workspace, self._graph[node.inputs[0]])):
             return None
-        if filler.op == FROM_FILE:
+        if filler.op == _FROM_FILE:
             count, first = filler.attr("vocab_size"), filler.attr("offset")
             count = count if count > 0 else _MOST_LINES
             is_numbered = filler.attr("value_index") == _LINE_NUMBER

@@ -11,19 +11,17 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from finalizer.graph import attributes, ops
+from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in
+from finalizer.graph.ops.known import integers_in
+from finalizer.graph.ops.records import Kind
 from finalizer.graph.shapes import Shape, Shapes
 from finalizer.graph.static_shapes import JOIN, Partial, StaticShapes
 from finalizer.rewrite.analysis import axes
 from finalizer.rewrite.analysis.vectors import Vector, always_runs_one_of, vector_for
 from finalizer.rewrite.control_flow.regions import Regions
 
-_KEEP_THE_LAST_AXIS = frozenset(
-    {"Reshape", "BroadcastTo", "Pad", "PadV2", "MirrorPad", "MaxPool", "AvgPool", "EnsureShape"}
-    | {"ResizeBilinear", "ResizeNearestNeighbor", "SpaceToBatchND", "CheckNumerics"}
-)
+_KEEP_THE_LAST_AXIS = ops.named(Kind.KEEPS_CHANNELS) | {"MirrorPad", "SpaceToBatchND"}
 _IsFixed = Callable[[Tensor], bool]
 
 
@@ -95,12 +93,11 @@ def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[
             (x, i) for i, end in enumerate(routes[live[0]] if routes else ()) if end is None
         )
     else:
-        protos = [node.proto]
-        if ops.is_compiled(node.proto, graph.functions):  # As Keras runs a grouped convolution.
-            protos = [each for body in graph.functions_used([node]) for each in body.node_def]
-        for proto in protos:
-            if proto.op in ops.CONVOLUTIONS | ops.BATCH_NORMS | {"BiasAdd"}:
-                yield x, 1 if attributes.read(proto, "data_format").startswith("NC") else -1
+        # Keras compiles a grouped convolution.
+        is_compiled = ops.is_compiled(node.proto, graph.functions)
+        for each in graph.nodes_inside(node) if is_compiled else [node]:
+            if each.op in ops.CONVOLUTIONS | ops.BATCH_NORMS | {"BiasAdd"}:
+                yield x, ops.channel_axis(each)
 
 
 def _is_per_channel(shape: Shape | None) -> bool:

@@ -68,7 +68,7 @@ def _only_bends(graph: Graph, node: Node) -> bool:
     x = tensor_where(lambda each: each == found["x"])
     curve = either(x, op({"Relu", "Elu", "Expm1", "Neg"}, x))
     way = either(constant(0), curve, op("Mul", curve, tensor_where(bool)))
-    choice = op({"Select", "SelectV2"}, "test", way, way)
+    choice = op(ops.SELECTS, "test", way, way)
     return all(match(graph, choice, user.tensor) for user in graph.users(node.name))
 
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in, slice_indices
+from finalizer.graph.ops.known import integers_in, slice_indices
+from finalizer.graph.ops.records import Kind
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.control_flow.regions import Regions
 
@@ -32,11 +33,7 @@ class _Form(enum.Enum):
 
 
 _SAME, _FLAT, _ROW, _SIZES, _PLACES = _Form
-_PER_VALUE = ops.ELEMENTWISE | {
-    *("Equal", "NotEqual", "ZerosLike", "OnesLike", "ClipByValue", "Bucketize", "Select"),
-    *("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong"),
-    *("AsString", "StringToNumber", "StringLower", "LookupTableFindV2"),
-}
+_PER_VALUE = ops.named(Kind.IN_PLACE) - {"AddN"} | {"StringLower"}  # AddN does not broadcast.
 # By the op, and the forms of its inputs less those at the end that are the same.
 _RESULTS = {
     ("Shape", _FLAT): _SIZES,

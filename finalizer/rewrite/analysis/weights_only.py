@@ -58,25 +58,8 @@ def constant_bytes(node: Node) -> int:
 
 def weight_dependent(graph: Graph, fixed: set[str], seeds: Collection[str]) -> set[str]:
     """The fixed nodes that depend on a seed or a large constant, and not on literals alone."""
-    found: set[str] = set()
-    for node in graph.order():
-        if node.name in fixed and (
-            node.name in seeds
-            or any(tensor.node in found for tensor in node.inputs)
-            or constant_bytes(node) > SMALL_BYTES
-        ):
-            found.add(node.name)
-    return found
-
-
-def computed(graph: Graph, names: Collection[str]) -> set[str]:
-    """Those of `names` that are more than a view of something stored, or of a node outside them."""
-    found: set[str] = set()
-    for node in graph.order():
-        is_view = node.op in ops.VIEWS and node.inputs[0].node not in found
-        if node.name in names and not is_stored(node) and not is_view:
-            found.add(node.name)
-    return found
+    large = [node.name for node in graph.nodes.values() if constant_bytes(node) > SMALL_BYTES]
+    return graph.descendants([*seeds, *large], within=fixed)
 
 
 def is_stored(node: Node) -> bool:

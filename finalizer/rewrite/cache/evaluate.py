@@ -29,10 +29,6 @@ class ComputeError(Exception):
         self.causes = causes
 
 
-def evaluate(model: Model, tensors: Sequence[Tensor], shapes: Shapes) -> dict[Tensor, Array]:
-    return dict(evaluate_lazily(model, tensors, shapes))
-
-
 def evaluate_lazily(
     model: Model, tensors: Sequence[Tensor], shapes: Shapes
 ) -> Iterator[tuple[Tensor, Array]]:
@@ -42,9 +38,9 @@ def evaluate_lazily(
     graph, causes = model.graph, dict[Node, str]()
     chunked = {tensor: work for tensor in tensors if (work := _work_to_chunk(shapes, tensor))}
     others = [tensor for tensor in tensors if tensor not in chunked]
-    pending = _batches(model, others) + [[table] for table in chunked]
+    batches = _batches(model, others) + [[table] for table in chunked]
     with _Evaluator(model, tensors) as evaluator:
-        for batch in track(pending, "Computing cached tensors"):
+        for batch in track(batches, "Computing cached tensors"):
             while batch:
                 try:
                     if batch[0] in chunked:
@@ -70,9 +66,8 @@ def _work_to_chunk(shapes: Shapes, table: Tensor) -> set[str]:
     starts = {name for name in behind if graph[name].role == "rows"}
     behind = graph.ancestors([table.node], stop=starts)
     row_wise = graph.descendants(starts & behind, within=behind)
-    return (
-        row_wise if max(shapes.bytes(Tensor(name)) for name in row_wise) > _CHUNK_BYTES else set()
-    )
+    largest = max(shapes.bytes(Tensor(name)) for name in row_wise)
+    return row_wise if largest > _CHUNK_BYTES else set()
 
 
 def _batches(model: Model, tensors: list[Tensor]) -> list[list[Tensor]]:

@@ -13,12 +13,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite.analysis import cost
 from finalizer.rewrite.analysis.cost import Work
-from finalizer.rewrite.analysis.weights_only import (
-    SMALL_BYTES,
-    computed,
-    is_stored,
-    weight_dependent,
-)
+from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, is_stored, weight_dependent
 from finalizer.rewrite.cache.sizes import size_fixed_nodes
 from finalizer.rewrite.control_flow.runs import repeated
 from finalizer.rewrite.tags import HOISTED, RequiredBy, Saves
@@ -68,13 +63,14 @@ class _Planner:
         self._workspace, self._graph = workspace, workspace.graph
         self._sizes = size_fixed_nodes(workspace)
         self._shapes = self._sizes.shapes
-        self._order = self._graph.order()
         self._declined: dict[str, str] = {}
         self._dependent = weight_dependent(self._graph, workspace.fixed, workspace.model.variables)
-        self._computed = computed(self._graph, workspace.fixed)
-        for node in self._order:
+        self._computed: set[str] = set()  # More than a view of something that is stored.
+        for node in self._graph.order():
             if node.name in workspace.fixed and not is_stored(node):
-                sources = (tensor.node for tensor in node.inputs)
+                sources = [tensor.node for tensor in node.inputs]
+                if node.op not in ops.VIEWS or sources[0] in self._computed:
+                    self._computed.add(node.name)
                 if not self._dependent.isdisjoint(sources) or self._is_large(node):
                     self._dependent.add(node.name)
 
@@ -88,7 +84,7 @@ class _Planner:
         plan, fixed = CachePlan(self._shapes), self._workspace.fixed
         served = self._workspace.model.served()
         needed: dict[str, set[Tensor]] = {}
-        for node in reversed(self._order):
+        for node in reversed(self._graph.order()):
             if node.name in fixed:
                 if node.name not in needed or is_stored(node):
                     continue
@@ -146,13 +142,15 @@ class _Planner:
             growth = size - workspace.bytes_of_weights(graph.ancestors([tensor.node]) - needed)
             share = cost.share_of_request(saved[tensor], workspace.request_work[0] + saved[tensor])
             if share < cost.share_needed(growth, workspace.weight_bytes):
-                self._decline(tensor, f"it saves too little work for {size_text(growth)} more")
+                self._decline(tensor, f"it saves too little time to add {size_text(growth)}")
         return len(self._declined) > before
 
     def decline_what_is_over_budget(self, plan: CachePlan) -> bool:
         workspace, graph, shapes = self._workspace, self._graph, self._shapes
         optional = [tensor for tensor in plan.cached if not self._is_forced(graph[tensor])]
-        excess = sum(map(shapes.bytes, optional)) - self._bytes_dropped(plan) - workspace.budget
+        gone = workspace.model.served() - still_needed(workspace, plan)
+        room = workspace.budget + workspace.bytes_of_weights(gone)
+        excess = sum(map(shapes.bytes, optional)) - room
         if excess <= 0:
             return False
         saved = work_saved(workspace, plan)
@@ -164,12 +162,8 @@ class _Planner:
         # Those that grow their own inputs go first, and of them those that save least per byte.
         optional.sort(key=lambda t: (growth[t] <= 0, saved[t].seconds / max(1, shapes.bytes(t))))
         for tensor in optional:
-            size = shapes.bytes(tensor)
-            budget = size_text(workspace.budget)
-            self._decline(
-                tensor,
-                f"it takes {size_text(size)}, which does not fit the size budget of {budget}",
-            )
+            size, budget = shapes.bytes(tensor), size_text(workspace.budget)
+            self._decline(tensor, f"its {size_text(size)} does not fit the size budget of {budget}")
             excess -= growth[tensor] if growth[tensor] > 0 else size
             if excess <= 0:
                 break
@@ -184,11 +178,6 @@ class _Planner:
 
         for each in walk([tensor], as_large):
             self._declined.setdefault(each.node, "")
-
-    def _bytes_dropped(self, plan: CachePlan) -> int:
-        workspace = self._workspace
-        gone = workspace.model.served() - still_needed(workspace, plan)
-        return workspace.bytes_of_weights(gone)
 
 
 def _is_priced(node: Node) -> bool:

@@ -11,12 +11,13 @@ from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.shapes import Shape, Shapes
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, is_stored
-from finalizer.rewrite.cache.evaluate import evaluate
+from finalizer.rewrite.cache.evaluate import evaluate_lazily
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
 _WORKING_BYTES = 1 << 30  # A step on the way to a smaller result may be this large in any case.
 _ROUNDS = 12
+_SIZELESS = (tf.resource, tf.variant)
 # Their shapes depend on values, yet are bounded by their inputs' sizes: they are safe to try.
 _BOUNDED = (
     *("Where", "Unique", "ListDiff", "DynamicPartition", "LookupTable", "StringSplit"),
@@ -61,7 +62,7 @@ def size_fixed_nodes(workspace: Workspace) -> Sizes:
         wanted = (integers - values.keys()).union(*outputs.values())
         if not wanted:
             break
-        found = evaluate(model, sorted(wanted), shapes)
+        found = dict(evaluate_lazily(model, sorted(wanted), shapes))
         values |= {tensor: found[tensor] for tensor in integers - values.keys()}
         measured |= {
             name: [found[each].shape for each in tensors] for name, tensors in outputs.items()
@@ -71,9 +72,8 @@ def size_fixed_nodes(workspace: Workspace) -> Sizes:
 
 def _is_safe_to_try(workspace: Workspace, node: Node) -> bool:
     is_wanted = node.op.startswith(_BOUNDED) or node.origin in workspace.selection.forced
-    is_branch = node.op in ops.BRANCHES
-    dtypes = workspace.graph.dtypes(node)
-    return (is_wanted or is_branch) and tf.resource not in dtypes and tf.variant not in dtypes
+    has_sizes = all(dtype not in _SIZELESS for dtype in workspace.graph.dtypes(node))
+    return (is_wanted or node.op in ops.BRANCHES) and has_sizes
 
 
 def _check_sizes(
@@ -88,10 +88,10 @@ def _check_sizes(
             continue
         if is_stored(node):
             continue
-        outputs = [each for each in graph.outputs(node) if _has_size(workspace, each)]
+        outputs = [each for each in graph.outputs(node) if graph.dtype(each) not in _SIZELESS]
         if any(shapes.full(tensor) is None for tensor in outputs):
             unknown.append(node)
-            sizes.refused[node.name] = "its size is not known until it is computed; force it to try"
+            sizes.refused[node.name] = "its shape depends on values; use --force to cache it"
         elif (size := sum(map(shapes.bytes, outputs))) > limit and node.name not in forced:
             sizes.refused[node.name] = (
                 f"it takes {size_text(size)}, over the size budget of {size_text(workspace.budget)}"
@@ -99,7 +99,3 @@ def _check_sizes(
         if node.name in sizes.refused:
             sizes.unreachable.add(node.name)
     return sizes, unknown
-
-
-def _has_size(workspace: Workspace, tensor: Tensor) -> bool:
-    return workspace.graph.dtype(tensor) not in (tf.resource, tf.variant)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from finalizer.graph import ops
 from finalizer.graph.functions import Body, is_plain
+from finalizer.graph.inline import copy_into as copy_into
 from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.runtime.meta_graph import CALL_OPS
@@ -24,21 +25,6 @@ def _function_names(holder: Node) -> list[str]:
     if holder.op == "BatchFunction" or holder.op in CALL_OPS:
         return [holder.attr("f")]
     return holder.attr("branches") or [holder.attr("then_branch"), holder.attr("else_branch")]
-
-
-def copy_into(
-    graph: Graph, nodes: Iterable[Node], outside: Callable[[Node, Tensor], Tensor]
-) -> dict[str, Node]:
-    """Nodes of another graph, by their names there. `outside` stands in for any other input."""
-    copies = {node: graph.copy(node, [], node.name) for node in nodes}
-    names = {node.name: copy.name for node, copy in copies.items()}
-    for node, copy in copies.items():
-        inputs = [
-            Tensor(names[each.node], each.output) if each.node in names else outside(node, each)
-            for each in node.inputs
-        ]
-        graph.connect(copy, inputs, [names[each] for each in node.controls if each in names])
-    return {node.name: copy for node, copy in copies.items()}
 
 
 class Holder:

@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim, product
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.known import WHOLE, integers_in, slice_indices
 from finalizer.graph.patterns import Match, match, op
-from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
-from finalizer.rewrite.analysis.axes import WHOLE
 from finalizer.rewrite.workspace import Workspace
 
+_FLATTENED = op("Reshape", op("OneHot", ..., name="one_hot"), "sizes")
 _HOLD_COUNTS = (tf.float32, tf.float64, tf.int32, tf.int64)
 
 
@@ -60,9 +60,7 @@ def find_indicator(workspace: Workspace, tensor: Tensor) -> Indicator | str | No
 
 def _flattened_one_hot(workspace: Workspace, tensor: Tensor) -> Match | None:
     """Its sizes need not be known to fit, since the ids are then reshaped alike."""
-    found = match(
-        workspace.graph, op("Reshape", op("OneHot", ..., name="one_hot"), "sizes"), tensor
-    )
+    found = match(workspace.graph, _FLATTENED, tensor)
     sizes = found and integers_in(workspace.shapes, found["sizes"])
     is_flat = sizes and len(sizes) == 2 and workspace.is_replaceable(workspace.graph[tensor])
     return found if is_flat else None

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import op
-from finalizer.graph.shapes import Shape
 from finalizer.rewrite.forms.matmuls import Matmul
 from finalizer.rewrite.workspace import Workspace
 
@@ -46,7 +45,7 @@ class Layer:
         if not (axes := _unit_axes(workspace, node)) or not (kernel := shapes.full(node.inputs[1])):
             return None
         kernel_axis, axis = axes
-        nodes, others = [node], [_without(kernel, kernel_axis)]
+        nodes, others = [node], [kernel[:kernel_axis] + kernel[kernel_axis + 1 :]]
 
         def only_reader() -> Node | None:
             user, *more = graph.users(nodes[-1].name)
@@ -63,7 +62,7 @@ class Layer:
                 user = only_reader()
         if user and user.op in _ACTIVATIONS:
             nodes.append(user)
-        kind = (node.inputs[0], *others, *((settings(n), n.role, n.controls) for n in nodes))
+        kind = (node.inputs[0], *others, *((n.settings(), n.role, n.controls) for n in nodes))
         return cls(tuple(nodes), kernel_axis, axis, kernel[kernel_axis], kind)
 
 
@@ -112,13 +111,3 @@ def _unit_axes(workspace: Workspace, node: Node) -> tuple[int, int] | None:
     if not own or "." in kernel:
         return None
     return kernel.index(own[0]), tail.index(own[0]) - len(tail)
-
-
-def _without(shape: Shape, axis: int) -> Shape:
-    return shape[:axis] + shape[axis + 1 :]
-
-
-def settings(node: Node, ignored: str = "") -> Hashable:
-    """Equal for two nodes of one op with the same attributes."""
-    attrs = sorted((k, v) for k, v in node.proto.attr.items() if k[0] != "_" and k != ignored)
-    return node.op, *((name, value.SerializeToString(deterministic=True)) for name, value in attrs)

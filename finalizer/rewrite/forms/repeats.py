@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from finalizer.graph.dimensions import Dim, product, quotient
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.shapes import Shapes
 
 MOVES = frozenset({"Tile", "BroadcastTo", "Reshape", "GatherV2"})

@@ -1,8 +1,8 @@
 """Decides which weights become constants, which cost no read per request.
 
 TensorFlow rewrites arithmetic on constants as it loads a model: it divides by multiplying with the
-reciprocal, regroups sums, drops products with zero, and fuses a layer norm with an epsilon of its
-own. So a float is a constant only if every reader is one that none of those rewrites matches.
+reciprocal, regroups sums, drops multiplications by zero, and fuses a layer norm with an epsilon of
+its own. So a float is a constant only if every reader is one that none of those rewrites matches.
 """
 
 from __future__ import annotations
@@ -16,19 +16,17 @@ import tensorflow as tf
 from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.records import Kind
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES
 from finalizer.rewrite.decisions import Site
-from finalizer.rewrite.tags import NARROW_PRODUCT
+from finalizer.rewrite.tags import BFLOAT16_MATMUL
 from finalizer.rewrite.workspace import Workspace
 from finalizer.runtime.session import Array
 
 SITE = Site("constants", ("", "small weights"))
-# They only select, move or compare values.
-_WITHOUT_ARITHMETIC = frozenset(
-    {"Gather", "GatherV2", "GatherNd", "ConcatV2", "Select", "SelectV2", "Equal", "NotEqual"}
-    | {"Greater", "GreaterEqual", "Less", "LessEqual", "LowerBound", "UpperBound"}
-)
+# They only select or compare values.
+_WITHOUT_ARITHMETIC = ops.named(Kind.GATHER | Kind.ND_GATHER | Kind.SELECT | Kind.COMPARISON)
 _SUMS = ops.ADDS | {"Sub", "AddN", "BiasAdd"}
 _KERNEL_READERS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
 # A server copies the graph several times as it loads and optimises it, and a file ends at 2 GB.
@@ -46,14 +44,14 @@ def large_constants(workspace: Workspace) -> set[Tensor]:
     """
     graph, size = workspace.graph, workspace.shapes.bytes
     pixels = _rows_by_kernel(workspace, workspace.live_nodes(ops.CONVOLUTIONS))
-    pixels |= {node.inputs[1]: 1 for node in graph.order() if node.role == NARROW_PRODUCT}
+    pixels |= {node.inputs[1]: 1 for node in graph.order() if node.role == BFLOAT16_MATMUL}
     chosen, room = set[Tensor](), MOST_KERNEL_BYTES
     for kernel in sorted(pixels, key=pixels.__getitem__):
         if pixels[kernel] <= _MOST_ROWS and size(kernel) <= room:
             chosen.add(kernel)
             room -= size(kernel)
-    products = workspace.live_nodes({"MatMul"})
-    fused = (node for node in products if graph.users(node.name)[0].op == "BiasAdd")
+    matmuls = workspace.live_nodes({"MatMul"})
+    fused = (node for node in matmuls if graph.users(node.name)[0].op == "BiasAdd")
     dense = [
         kernel
         for kernel, rows in _rows_by_kernel(workspace, fused).items()
@@ -84,7 +82,7 @@ def suits_a_constant(workspace: Workspace, reads: Collection[Tensor], value: Arr
     elif value.dtype.kind in "biu":
         # A fixed reader would be folded, and might make a float of it.
         is_safe = not any(_is_foldable(workspace, user) for user, _ in uses)
-    elif uses and all(user.role == NARROW_PRODUCT for user, _ in uses):
+    elif uses and all(user.role == BFLOAT16_MATMUL for user, _ in uses):
         is_safe = True  # Its rounding is given up already.
     else:
         is_precise = value.dtype in (np.float32, np.float64) and not workspace.options.exact
@@ -105,7 +103,7 @@ def _is_safe_use(workspace: Workspace, user: Node, position: int, value: Array) 
     graph = workspace.graph
     if _is_foldable(workspace, user) or not np.isfinite(value).all():
         return False
-    if user.op in _WITHOUT_ARITHMETIC:
+    if user.op in _WITHOUT_ARITHMETIC or user.op == "ConcatV2":
         return True
     after = {each.op for each in _users_behind_copies(graph, user)}
     if user.op in _KERNEL_READERS:
@@ -116,10 +114,5 @@ def _is_safe_use(workspace: Workspace, user: Node, position: int, value: Array) 
     return user.op == "BiasAdd" and is_after_a_kernel and not after & _SUMS
 
 
-def _users_behind_copies(graph: Graph, node: Node) -> list[Node]:
-    users = walk(
-        graph.users(node.name),
-        lambda user: graph.users(user.name),
-        lambda user: user.op not in ops.COPIES,
-    )
-    return list(users)
+def _users_behind_copies(graph: Graph, node: Node) -> Iterable[Node]:
+    return walk(graph.users(node.name), lambda n: graph.users(n.name) if n.op in ops.COPIES else ())

@@ -33,18 +33,15 @@ def add_id_checks(graph: Graph, gathers: dict[Node, int | None]) -> None:
         dtype = dtype if dtype == tf.int32 else tf.int64
         if size is None:
             shape = build.op("Shape", node.inputs[:1], "sizes", out_type=dtype)
-            limit = build.op("GatherV2", [shape, *map(build.integers, (_axis(graph, node), 0))])
+            limit = build.gather(shape, _axis(graph, node))
         else:
             limit = build.constant(min(size, dtype.max), dtype)
         ids = build.reshape(build.cast(node.inputs[1], dtype), [-1], "ids")
-        low, high = (build.op(kind, [ids, build.integers(0)], "ids") for kind in ("Min", "Max"))
-        tests = [
-            build.op("GreaterEqual", [low, build.constant(0, dtype)], "in_range"),
-            build.op("Less", [high, limit], "in_range"),
-        ]
-        text = f"An id at {node.label} is out of range. The least, the greatest and their limit:"
+        low, high = (build.op(kind, [ids, 0], "ids") for kind in ("Min", "Max"))
+        fits = build.both(build.at_least(low, 0), build.less(high, limit), "in_range")
+        text = f"An id at {node.label} is out of range. The smallest, the largest and the size:"
         said = [build.constant(text.encode(), tf.string), low, high, limit]
-        check = build.op("Assert", [build.op("LogicalAnd", tests, "in_range"), *said], "check")
+        check = build.op("Assert", [fits, *said], "check")
         graph.connect(node, controls=[*node.controls, check.node])
 
 

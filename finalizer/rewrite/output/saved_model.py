@@ -24,7 +24,7 @@ from finalizer.runtime.meta_graph import (
     reachable_nodes,
     signatures_of,
 )
-from finalizer.runtime.protos import saved_model_pb2, saver_pb2, variable_pb2
+from finalizer.runtime.protos import saved_model_pb2, variable_pb2
 from finalizer.storage.files import copy_folder
 from finalizer.storage.model_files import ASSETS, BATCHING_FILE, EXTRA_ASSETS, own_files
 from finalizer.storage.versioning.version_record import RECORD_FILE, REPORT_FILE
@@ -127,14 +127,9 @@ def _add_saver(model: Model, stored: Mapping[str, Stored], meta_graph: Any) -> N
     writer = graph.add("SaveV2", [*where, *values], "save/save", dtypes=dtypes)
     saved = graph.add("Identity", [prefix.tensor], "save/saved_prefix", T=tf.string)
     graph.connect(saved, controls=[writer.name])
-    meta_graph.saver_def.CopyFrom(
-        saver_pb2.SaverDef(
-            filename_tensor_name=str(prefix.tensor),
-            save_tensor_name=str(saved.tensor),
-            restore_op_name=restore.name,
-            version=saver_pb2.SaverDef.V2,
-        )
-    )
+    saver = meta_graph.saver_def
+    saver.filename_tensor_name, saver.save_tensor_name = str(prefix.tensor), str(saved.tensor)
+    saver.restore_op_name, saver.version = restore.name, saver.V2
 
 
 def _assign_and_read(

@@ -27,10 +27,9 @@ class Weights:
 
     def __init__(self, workspace: Workspace, source: CheckpointReader | None) -> None:
         self._workspace, self._graph, self._source = workspace, workspace.graph, source
-        self._taken = set(source.dtypes if source else ())
-        self._taken |= {
-            ops.resource_key(n)[2] for n in self._graph.nodes.values() if n.op in VARIABLE_OPS
-        }
+        variables = (node for node in self._graph.nodes.values() if node.op in VARIABLE_OPS)
+        self._taken = {ops.resource_key(node)[2] for node in variables}
+        self._taken.update(source.dtypes if source else ())
         self._large = large_constants(workspace)
         self._computed: dict[str, Array] = {}
         self.stored: dict[str, Stored] = {}
@@ -38,14 +37,12 @@ class Weights:
     def write(self, prefix: str, values: dict[Tensor, Array]) -> None:
         """Takes the arrays out of `values`, so that each is freed once it is on disk."""
         model, graph = self._workspace.model, self._graph
-        graph.replace_uses(
-            {tensor: self._hold(tensor, values.pop(tensor)) for tensor in list(values)}
-        )
-        declared = self._workspace.options.declared
+        held = {tensor: self._hold(tensor, values.pop(tensor)) for tensor in list(values)}
+        graph.replace_uses(held)
         graph.prune()
-        graph.anchors |= {n for n, each in model.variables.items() if each.key in declared} & set(
-            graph.nodes
-        )
+        declared = self._workspace.options.declared
+        kept = {name for name, each in model.variables.items() if each.key in declared}
+        graph.anchors |= kept & graph.nodes.keys()
         self._turn_variables_into_constants()
         old = model.variables | model.restored
         self.stored |= {name: old[name] for name in graph.nodes if name in old}
@@ -130,8 +127,5 @@ class Weights:
 
     def _is_only_read(self, name: str) -> bool:
         """A gather through a shared handle would make each plain read copy the variable."""
-        users = self._graph.users(name)
-        return (
-            all(user.op == "ReadVariableOp" for user in users)
-            or self._graph[name].op != "VarHandleOp"
-        )
+        is_handle, users = self._graph[name].op == "VarHandleOp", self._graph.users(name)
+        return not is_handle or all(user.op == "ReadVariableOp" for user in users)

@@ -11,7 +11,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import sensitivity
-from finalizer.rewrite.decisions import Numerics, Site, rounding_reaches
+from finalizer.rewrite.decisions import Numerics, Site
 from finalizer.rewrite.passes.change import Change
 from finalizer.rewrite.report import Applied, Declined
 from finalizer.rewrite.tags import Condition, RequiredBy, Saves
@@ -104,7 +104,10 @@ class Editor:
         if reason or self._rule.numerics is Numerics.EXACT:
             return reason
         step = self.workspace.steps.get(node.name)
-        return step and rounding_reaches(step)
+        return step and (
+            f"it would round the last bits differently, and its result reaches {step}, "
+            "where rounding shows as a jump in the answer"
+        )
 
     def accepts(self, node: Node) -> bool:
         """Whether the rule may go ahead at `node`. If not, the reason goes into the report."""
@@ -114,10 +117,6 @@ class Editor:
 
     def decline(self, node: Node, reason: str) -> None:
         self.workspace.declined.append(Declined(self._rule.name, node.label, reason))
-
-    def why_not_faster(self, node: Node, change: Change, least_share: float) -> str | None:
-        is_preferred = self.is_preferred(node, change.is_close_call())
-        return change.why_kept() if is_preferred else change.why_not_worth_it(least_share)
 
     def redirect(self, readers: Iterable[Node], results: Mapping[Tensor, Tensor]) -> None:
         """Only `readers` switch over to the results."""

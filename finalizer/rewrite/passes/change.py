@@ -21,7 +21,7 @@ class Change:
     """The new nodes are in the graph already, and nothing reads them yet.
 
     `existing` names the nodes that were there before the pass. `added` and `removed` are what a
-    usual request gains and loses, so the general way of a new choice counts as gone.
+    usual request gains and loses, so the fallback branch of a new guard counts as gone.
     """
 
     def __init__(
@@ -104,19 +104,17 @@ class Change:
                 return reason
         return None
 
-    def why_not_worth_it(self, least_share: float = 0) -> str | None:
+    def why_not_worth_it(self, least_share: float) -> str | None:
         workspace, growth = self._workspace, self._growth
-        if reason := self.why_kept():
-            return reason
         shares = list(map(cost.share_of_request, self.saved, workspace.request_work))
         if max(shares) <= 0:
             return "it would not be faster"
         if max(shares) < least_share:
-            return "it would save too little of a request"
+            return "it would save too small a share of a request's time"
         if min(shares) < -_TOLERATED_LOSS:
-            return "it would slow requests of another size"
+            return "it would speed up one batch size and slow down another"
         if max(shares) < cost.share_needed(growth, workspace.weight_bytes):
-            return f"it saves too little work for {size_text(growth)} more"
+            return f"it saves too little time to be worth {size_text(growth)} more of weights"
         return None
 
     def apply(self, bypassed: Collection[Node]) -> dict[Tensor, Tensor]:

@@ -115,7 +115,9 @@ class Attempt:
             new = rewrite(self, found)
             change = editor.change(node, new.results)
             if new.if_faster:
-                decline_if(editor.why_not_faster(node, change, new.least_share))
+                is_preferred = editor.is_preferred(node, change.is_close_call())
+                decline_if(change.why_kept())
+                decline_if(None if is_preferred else change.why_not_worth_it(new.least_share))
             decline_if(None if always else editor.objection(node))
         except Decline as decline:
             if str(decline) and not silent:

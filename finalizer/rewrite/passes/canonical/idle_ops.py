@@ -8,7 +8,6 @@ runs a convolution, its bias and its swish as one op.
 
 from __future__ import annotations
 
-from finalizer.graph.ir import Graph, Tensor
 from finalizer.graph.patterns import Match, constant, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
@@ -20,25 +19,20 @@ _DEEPEST_SEARCH = 8
 
 @rule(op("Mul", "x", constant(1, tolerance=0)), silent=True)
 def _times_one(at: Attempt, found: Match) -> Replacement:
-    require(not is_reference(at.graph, found["x"]))
+    require(not at.graph.is_reference(found["x"]))
     return Replacement(found["x"])
 
 
 @rule(op("IdentityN", "y", ...), silent=True)
 def _custom_gradient(at: Attempt, found: Match) -> Replacement:
     graph, y = at.graph, found["y"]
-    require(not is_reference(graph, y) and not any(map(graph.uses, graph.outputs(at.node)[1:])))
+    require(not graph.is_reference(y) and not any(map(graph.uses, graph.outputs(at.node)[1:])))
     needed = {y}
     for _ in range(_DEEPEST_SEARCH):
         needed |= {each for t in needed if t.node not in graph.fed for each in graph[t].inputs}
     require(all(each in needed or at.workspace.is_fixed(each) for each in at.node.inputs))
     graph[y].tags |= {HAD_A_GRADIENT}
     return Replacement(y)
-
-
-def is_reference(graph: Graph, tensor: Tensor) -> bool:
-    """An op that copies a reference variable fixes the moment of the read."""
-    return bool(graph.dtypes(graph[tensor])[tensor.output] != graph.dtype(tensor))
 
 
 PASS = Pass("idle op", Numerics.EXACT, _times_one | _custom_gradient, Stage.CANONICAL + 40)

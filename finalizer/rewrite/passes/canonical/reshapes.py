@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Node
+from finalizer.graph.ops.known import slice_indices
 from finalizer.graph.patterns import Match, op
-from finalizer.graph.shape_values import slice_indices
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule

@@ -17,9 +17,9 @@ import tensorflow as tf
 from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.ir import Tensor
+from finalizer.graph.ops.known import slice_indices
 from finalizer.graph.patterns import Match, constant, either, match, op
-from finalizer.graph.shape_values import slice_indices
-from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import on_dense, picked_by, skipped_nodes
@@ -30,7 +30,7 @@ from finalizer.rewrite.workspace import Workspace
 
 _COMBINERS = frozenset({"SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN"})
 _IS_EMPTY = op("Tile", op("Reshape", "is_empty", constant([-1, 1])), "repeats")
-_ZEROED = op(SELECTS, _IS_EMPTY, op("ZerosLike", "combined"), "combined")
+_ZEROED = op(ops.SELECTS, _IS_EMPTY, op("ZerosLike", "combined"), "combined")
 _SLICE = op("StridedSlice", "filled", ..., name="slice")
 _COMBINED = op(_COMBINERS, "data", "picks", either(op("Cast", _SLICE), _SLICE))
 _KEPT = op("Reshape", op("Where", op("GreaterEqual", "ids", constant(0))), constant([-1]))

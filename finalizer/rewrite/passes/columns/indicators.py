@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.patterns import Match, op
-from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage

@@ -19,9 +19,7 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, op
-from finalizer.rewrite.analysis.id_ranges import HASHES
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.forms.layers import settings
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import TOTAL_OPS
 from finalizer.rewrite.passes.columns.shared_ids import merge_repeated_ids
@@ -66,7 +64,7 @@ def _kind(workspace: Workspace, node: Node) -> Hashable:
     inputs = [
         (each if is_lookup else True) if workspace.is_fixed(each) else None for each in node.inputs
     ]
-    return settings(node, ignored="num_buckets"), *inputs
+    return node.settings(ignored="num_buckets"), *inputs
 
 
 def _as_one_op(workspace: Workspace, build: Builder, nodes: Sequence[Node]) -> Tensor | None:
@@ -78,7 +76,7 @@ def _as_one_op(workspace: Workspace, build: Builder, nodes: Sequence[Node]) -> T
             inputs.append(operands[0])
         else:
             inputs.append(build.concat([build.reshape(each, [1]) for each in operands], 0))
-    if first.op in HASHES and len(set(counts := [n.attr("num_buckets") for n in nodes])) > 1:
+    if first.op in ops.HASHES and len(set(counts := [n.attr("num_buckets") for n in nodes])) > 1:
         if (multiple := math.lcm(*counts)) > tf.int64.max:
             return None
         return build.mod(build.copy(first, inputs, num_buckets=multiple), counts, "buckets")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from finalizer.graph import ops
 from finalizer.graph.patterns import Match, Matcher, either, op
-from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
+from finalizer.rewrite.analysis.id_ranges import IdRanges
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
@@ -23,7 +23,7 @@ def _after_extras(kind: str, tag: str) -> Matcher:
 
 _DIV_PART = op("Maximum", op("FloorDiv", "ids", "larger/0"), _after_extras("FloorDiv", "0"))
 _DIV_ROW = op(
-    SELECTS,
+    ops.SELECTS,
     op("Less", _DIV_PART, "extras/1"),
     op("FloorMod", "ids", "larger/1"),
     _after_extras("FloorMod", "2"),

@@ -9,19 +9,21 @@ some of those repeats by itself, but never a vocabulary look-up.
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
+
 from finalizer.graph import ops
-from finalizer.graph.ir import Node
+from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, op
 from finalizer.rewrite import cleanup
-from finalizer.rewrite.analysis.id_ranges import SELECTS, IdRanges
+from finalizer.rewrite.analysis.id_ranges import IdRanges, filler_of
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.canonical.idle_ops import is_reference
 from finalizer.rewrite.passes.columns.dense_values import skipped_nodes
-from finalizer.rewrite.passes.columns.vocabularies import share_equal_tables
-from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
+from finalizer.rewrite.passes.rule import Attempt, Replacement, region_rule, require, rule
+from finalizer.runtime.meta_graph import assets_of
 
 JOINED = "joined"  # The role of a node that puts features side by side.
+_DEEPEST = 8
 _TAKE_IDS = ("Gather", "SparseSegment", "OneHot")
 
 
@@ -49,10 +51,10 @@ def _is_mergeable(editor: Editor, node: Node) -> bool:
     if node.op == "LookupTableFindV2":
         return editor.workspace.is_fixed(node.inputs[0])
     # Two reads of a reference variable may see different values.
-    return ops.is_pure(node.op) and not any(is_reference(editor.graph, t) for t in node.inputs)
+    return ops.is_pure(node.op) and not any(map(editor.graph.is_reference, node.inputs))
 
 
-@rule(op(SELECTS, "test", "then", "else"))
+@rule(op(ops.SELECTS, "test", "then", "else"))
 def _drop_decided_select(at: Attempt, found: Match) -> Replacement:
     graph, shapes, old = at.graph, at.shapes, at.node.tensor
     require(graph.dtype(old).is_integer)
@@ -81,9 +83,43 @@ def _drop_flattening(at: Attempt, found: Match) -> Replacement:
     return Replacement(at.build.squeeze(x, range(1, len(dims) - 1), "flat") if dims[2:] else x)
 
 
+def _twins(editor: Editor) -> Iterator[tuple[Node, Node]]:
+    """Each table that is filled like an earlier one, with that one."""
+    workspace, graph = editor.workspace, editor.graph
+    assets = assets_of(workspace.model.source.meta_graph)
+    files = {Tensor.parse(tensor).node: name for tensor, name in assets.items()}
+
+    def recipe(node: Node, inputs: tuple[Tensor, ...], depth: int = 0) -> Hashable:
+        return node.settings(), tuple(source(each, depth + 1) for each in inputs)
+
+    def source(tensor: Tensor, depth: int) -> Hashable:
+        node = graph[tensor]
+        if node.name in graph.fed or depth > _DEEPEST or not ops.is_pure(node.op):
+            return files.get(node.name, tensor)
+        return tensor.output, recipe(node, node.inputs, depth)
+
+    first: dict[Hashable, Node] = {}
+    for table in [node for node in graph.order() if node.op == "HashTableV2"]:
+        if not workspace.is_fixed(table.tensor) or not (filler := filler_of(workspace, table)):
+            continue
+        dtypes = table.attr("key_dtype"), table.attr("value_dtype")
+        twin = first.setdefault((dtypes, recipe(filler, filler.inputs[1:])), table)
+        if twin is not table:
+            yield table, twin
+
+
+@region_rule(_twins)
+def _share_equal_tables(at: Attempt, twin: Node) -> Replacement:
+    """An Estimator builds a feature's vocabulary once for each side of the model."""
+    loading = at.graph.ancestors(filter(None, [at.workspace.model.init_op]))
+    readers = require([user for user in at.graph.users(at.node.name) if user.name not in loading])
+    detail = f"it has the entries of {twin.label}, so requests read that one"
+    return Replacement(twin.tensor, detail, readers=readers)
+
+
 def _run(editor: Editor) -> None:
     (_drop_flattening | _drop_decided_select)(editor)
-    share_equal_tables(editor)
+    _share_equal_tables(editor)
     merge_repeated_ids(editor)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in
+from finalizer.graph.ops.known import integers_in
 from finalizer.rewrite.passes.columns.shared_ids import JOINED
 from finalizer.rewrite.workspace import Workspace
 

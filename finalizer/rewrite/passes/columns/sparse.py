@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from finalizer.graph import shape_values
 from finalizer.graph.dimensions import Axis, Dim, Symbolic
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.known import Dims
+from finalizer.graph.ops.records import sizes_of
 from finalizer.graph.patterns import constant, match, op
 from finalizer.graph.shapes import Shapes
 
@@ -97,13 +98,13 @@ class SparseFacts:
             return None
         if (length := shape[0] if shape else 1) > _HIGHEST_RANK:
             return None
-        sizes: shape_values.Dims
+        sizes: Dims
         if node.name in self.graph.fed or node.op.endswith("Merge"):
             sizes = None
         elif node.op == "SparseReshape":
             sizes = self.sizes_in(node.inputs[1]) if self._keeps_shape(node) else None
         else:
-            sizes = shape_values.sizes_in(self, node, tensor.output)
+            sizes = sizes_of(self, node, tensor.output)
         # A negative axis cannot be mistaken for one of the tensor's own.
         return tuple(
             Symbolic.of(Axis(tensor, -1 - index)) if size is None else size

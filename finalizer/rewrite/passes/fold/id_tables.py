@@ -16,9 +16,8 @@ import tensorflow as tf
 from finalizer.base.units import size_text
 from finalizer.graph import ops
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shapes import Shape, all_known
-from finalizer.rewrite.analysis import cost
-from finalizer.rewrite.analysis.rowwise import why_not_row_wise
+from finalizer.graph.shapes import Shape, Shapes, all_known
+from finalizer.rewrite.analysis import axes, cost
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, region_rule, require
@@ -32,7 +31,7 @@ class _Region:
 
     ids: Tensor
     count: int
-    leading: int
+    leading: int  # The axes that follow the ids. Those of one row come after them.
     lookups: list[Node] = field(default_factory=list)
     work: list[Node] = field(default_factory=list)
     rows: dict[Tensor, Shape] = field(default_factory=dict)  # The shape of one row of each tensor.
@@ -81,7 +80,7 @@ def _region_that_takes(
         return None
     if node.op == "TopKV2":
         return None  # Its table is small, but the export would score every item for each id.
-    reason = why_not_row_wise(workspace.shapes, node, region.rows, region.leading)
+    reason = _why_not_row_wise(workspace.shapes, node, region)
     if reason is None:
         shape = _row_shape(workspace, node, region.leading)
         dtype = workspace.graph.dtype(node.tensor)
@@ -94,6 +93,22 @@ def _region_that_takes(
         reason = f"its table would take {size_text(size)}, over the size budget of {budget}"
     if reason:
         editor.decline(node, reason)
+    return None
+
+
+def _why_not_row_wise(shapes: Shapes, node: Node, region: _Region) -> str | None:
+    """None if it is row-wise, and "" if this is no op that could be. Its other inputs are fixed."""
+    found, rows, leading = axes.routes(shapes, node), region.rows, region.leading
+    if found is None or node.op == "GatherV2":
+        return ""
+    pairs = list(zip(node.inputs, found, strict=True))
+    if any(each in rows and [*route[:leading]] != [*range(leading)] for each, route in pairs):
+        return axes.MIXES_ROWS
+    for axis in range(leading):
+        for index, own in axes.sources(found, axis).items():
+            is_shared = (shapes.dims(node.inputs[index]) or ())[own] == 1
+            if node.inputs[index] not in rows and not (is_shared and node.op in axes.BROADCASTING):
+                return "it depends on the position of an id"
     return None
 
 

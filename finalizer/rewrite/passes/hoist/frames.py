@@ -8,7 +8,7 @@ So it is in the right frame, and is dead exactly when the original would have be
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
@@ -47,19 +47,15 @@ def _run(editor: Editor) -> None:
 
     hoisted = set()
     for node in workspace.live_nodes(enclosed=True):
-        sources = [
-            known(tensor) for tensor in (node.inputs[:1] if node.op in ops.GATES else node.inputs)
-        ]
-        if None in sources:
+        inputs = node.inputs[:1] if node.op in ops.GATES else node.inputs
+        operands = [each for each in map(known, inputs) if each]
+        if len(operands) < len(inputs):
             continue
-        operands = [each for each in sources if each is not None]
         if node.op in ops.GATES:
             inside |= _through_gate(graph, node, operands[0])
             continue
-        is_allowed = workspace.may_cache(node) and not workspace.decisions.objection(
-            editor.site(node)
-        )
-        is_movable = is_allowed and ops.only_computes(graph, node)
+        is_vetoed = workspace.decisions.objection(editor.site(node))
+        is_movable = workspace.may_cache(node) and not is_vetoed and ops.only_computes(graph, node)
         if is_movable and (results := _through_op(editor, node, operands)):
             inside |= results
             hoisted.add(node.name)
@@ -80,12 +76,9 @@ def _through_gate(graph: Graph, gate: Node, value: _Inside) -> dict[Tensor, _Ins
     if gate.op.endswith("Enter") and not gate.attr("is_constant"):
         return {}
     controls = (*value.controls[:-1], value.controls[-1] | set(gate.controls), frozenset[str]())
-    outputs = [Tensor(gate.name, index) for index in range(len(graph.dtypes(gate)))]
     return {
-        each: _Inside(
-            value.outside, (*value.gates, each), controls, value.reads_weights, value.is_work
-        )
-        for each in outputs
+        each: replace(value, gates=(*value.gates, each), controls=controls)
+        for each in graph.outputs(gate)
     }
 
 
@@ -107,10 +100,8 @@ def _through_op(editor: Editor, node: Node, operands: list[_Inside]) -> dict[Ten
     editor.workspace.sites[editor.site(node)] = None
     gates = gated[0].gates if gated else ()
     return {
-        Tensor(node.name, index): _Inside(
-            Tensor(copy.name, index), gates, (*earlier, last), reads_weights, is_work
-        )
-        for index in range(len(graph.dtypes(node)))
+        old: _Inside(new, gates, (*earlier, last), reads_weights, is_work)
+        for old, new in zip(graph.outputs(node), graph.outputs(copy), strict=True)
     }
 
 

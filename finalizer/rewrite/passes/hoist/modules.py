@@ -30,6 +30,7 @@ from finalizer.rewrite.tags import RequiredBy
 from finalizer.runtime.meta_graph import CALL_OPS
 
 RULE = "split module"
+_ENTERED = HOLDERS | CALL_OPS
 
 
 class _Scope:
@@ -85,7 +86,7 @@ class _Splitter:
                 self._editor.decline(node, "it is forbidden")
             elif node.op == ops.MODULE:
                 changed |= self._split(scope, node)
-            elif _can_enter(graph, node) and scope.depth < MAX_NESTING:
+            elif node.op in _ENTERED and is_editable(graph, node) and scope.depth < MAX_NESTING:
                 changed |= self._enter(scope, node)
             else:
                 self._editor.decline(node, "it runs a JAX module in a function that is not edited")
@@ -118,7 +119,7 @@ class _Splitter:
         try:
             parts = self._cut(call, frozenset(weights), used)
         except ModuleError as error:
-            editor.decline(call, f"this JAX module passes through untouched: {error}")
+            editor.decline(call, f"this JAX module is not rewritten: {error}")
             return False
         for name, reason in parts.kept.items():
             self._workspace.declined.append(Declined(RULE, f"{call.label}/{name}", reason))
@@ -179,15 +180,9 @@ class _Splitter:
             Sout=[shape for _, shape in piece.outputs],
         )
         node.origin, node.role = (like.origin[0], label), ops.PURE_MODULE
-        node.tags = frozenset(
-            {RequiredBy(self._editor.site(node)), HeldConstants(piece.released_bytes)}
-        )
+        node.tags |= {RequiredBy(self._editor.site(node)), HeldConstants(piece.released_bytes)}
         modules.remember(piece.module, piece.summary)
         return node
-
-
-def _can_enter(graph: Graph, node: Node) -> bool:
-    return (node.op in HOLDERS or node.op in CALL_OPS) and is_editable(graph, node)
 
 
 def _why_not_for_a_cpu(call: Node) -> str | None:
@@ -205,7 +200,7 @@ def _detail(parts: Parts, has_same_ports: bool, was_newer: bool) -> str:
     if count := sum(source.piece is not None for source in parts.inputs):
         said.append(f"{count} weights-only result{'s' * (count > 1)} moved out of a JAX module")
     elif not has_same_ports:
-        said.append("it no longer takes or returns what nothing reads")
+        said.append("its unused inputs and outputs are removed")
     if parts.has_effects:
         said.append("its effects stay in it, in order")
     if parts.older_version:

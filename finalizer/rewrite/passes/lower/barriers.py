@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.patterns import Match, either, match, op
-from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics

@@ -17,7 +17,7 @@ from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
-from finalizer.rewrite.tags import NARROW_PRODUCT
+from finalizer.rewrite.tags import BFLOAT16_MATMUL
 
 _SMALLEST_BYTES = 256 << 10  # Below this, the casts take what the matmul saves.
 _RELUS = frozenset({"Relu", "Relu6"})
@@ -35,7 +35,7 @@ def _in_bfloat16(at: Attempt, matmul: Matmul) -> Replacement:
     # Never an Einsum: with oneDNN off, that takes its sums in bfloat16 too.
     kind, flag = ("MatMul", "transpose_b") if node.op == "MatMul" else ("BatchMatMulV2", "adj_y")
     last, result = node, build.op(kind, operands, "matmul", **{flag: matmul.is_transposed})
-    at.graph[result].role = NARROW_PRODUCT
+    at.graph[result].role = BFLOAT16_MATMUL
     if after := bias_and_activation_after(workspace, node):
         bias, *activation = after
         addend = build.cast(bias.inputs[1], tf.bfloat16, "bias")

@@ -28,7 +28,7 @@ _TAGS = {_TESTED, _BROADCAST}
 def tags_after_folding(workspace: Workspace, node: Node, size: int, steps: list[Node]) -> set[str]:
     """What the steps would make of a convolution that gave its input's channels, not `size`."""
     shapes = workspace.shapes
-    given = (shapes.partial(node.inputs[0]) or (None, None))[_channel_axis(node)]
+    given = (shapes.partial(node.inputs[0]) or (None, None))[ops.channel_axis(node)]
     # Grappler fuses a batch norm and a tanh too, into an op that refuses every request.
     has_tanh = any(user.op == "Tanh" for user in workspace.graph.users(steps[0].name))
     fused = {"BiasAdd", *(ops.BATCH_NORMS if node.op == "Conv2D" and not has_tanh else ())}
@@ -40,10 +40,6 @@ def tags_after_folding(workspace: Workspace, node: Node, size: int, steps: list[
     return {_BROADCAST if broadcasts else _TESTED}
 
 
-def _channel_axis(convolution: Node) -> int:
-    return 1 if convolution.attr("data_format").startswith("NC") else -1
-
-
 def _channels(workspace: Workspace, tensor: Tensor, axis: int) -> Partial:
     """Its shape, with every other size left open."""
     shape = workspace.shapes.partial(tensor)
@@ -52,7 +48,7 @@ def _channels(workspace: Workspace, tensor: Tensor, axis: int) -> Partial:
 
 def _ends_after(workspace: Workspace, convolution: Node) -> Iterable[Tensor]:
     """The results of the last ops that may be fused with it."""
-    shape = _channels(workspace, convolution.tensor, axis := _channel_axis(convolution))
+    shape = _channels(workspace, convolution.tensor, axis := ops.channel_axis(convolution))
 
     def is_end(tensor: Tensor) -> bool:
         return not all(
@@ -76,7 +72,7 @@ def _find(editor: Editor) -> list[tuple[Node, Tensor]]:
 
 @region_rule(_find, always=True)
 def _test_channels(at: Attempt, end: Tensor) -> Replacement:
-    shape = _channels(at.workspace, at.node.tensor, _channel_axis(at.node))
+    shape = _channels(at.workspace, at.node.tensor, ops.channel_axis(at.node))
     users, build, x = at.graph.users(end), at.editor.build(at.graph[end]), end
     if _BROADCAST in at.node.tags:
         x, least = guards.opaque(at.graph, x), [n or 1 for n in shape or ()]

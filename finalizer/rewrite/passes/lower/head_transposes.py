@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.patterns import Match, op
-from finalizer.graph.shape_values import integers_in
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule

@@ -11,35 +11,85 @@ from __future__ import annotations
 import math
 
 from finalizer.graph import ops
-from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.known import integers_in
+from finalizer.graph.patterns import Match, Pattern, constant, either, fixed, op, tensor_where
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.forms.layer_norm import LayerNorm
 from finalizer.rewrite.forms.layers import bias_after
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
+from finalizer.rewrite.forms.polynomials import scalar_value
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule
+from finalizer.rewrite.passes.rule import Attempt, Decline, Replacement, decline_if, require, rule
 from finalizer.rewrite.tags import STAYS_FINITE
 from finalizer.rewrite.workspace import Workspace
 
 
-@form_rule(ops.ADDS | {"BiasAdd"}, LayerNorm.match)
-def _in_fewer_passes(at: Attempt, norm: LayerNorm) -> Replacement:
-    at.require_private(norm.found)
-    decline_if(why_not_regrouped(at.graph.dtype(norm.x)))
-    build = at.build
-    gamma, beta = (build.reshape(norm.found[name], [norm.width]) for name in ("gamma", "beta"))
-    gamma = build.mul(gamma, math.sqrt(norm.width), "gamma")
+def _pattern(graph: Graph) -> Pattern:
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta, in Keras 2, Keras 3 or by hand."""
+
+    def mean_of(operand: Pattern) -> Pattern:
+        return op("Mean", operand, ..., where=lambda node: node.attr("keep_dims"))
+
+    mean = mean_of("x")
+    centred = op("Sub", "x", mean)
+    squares = either(
+        op("SquaredDifference", "x", mean),
+        op("Square", centred),
+        op("Mul", centred, centred),
+        op("Pow", centred, constant(2)),
+    )
+    # Keras 3 takes away the square of the mean of x - mean(x), which is zero but for rounding.
+    corrected = op("Sub", mean_of(squares), op("Square", mean_of(centred)))
+    zero = tensor_where(lambda each: scalar_value(graph, each) == 0)
+    variance = either(mean_of(squares), corrected, op("Maximum", corrected, zero))
+    spread = op(ops.ADDS, variance, fixed("epsilon"))
+    gamma, beta, inverse = fixed("gamma"), fixed("beta"), op("Rsqrt", spread)
+    factor = op("Mul", inverse, gamma)
+    normal = either(op("Mul", centred, inverse), op("RealDiv", centred, op("Sqrt", spread)))
+    shift = either(
+        op("Sub", beta, op("Mul", mean, factor)),
+        op(ops.ADDS, op("Mul", op("Neg", mean), factor), beta),
+    )
+    scaled = either(op("Mul", centred, factor), op("Mul", normal, gamma))
+    return either(
+        op(ops.ADDS, op("Mul", "x", factor), shift), op(ops.ADDS | {"BiasAdd"}, scaled, beta)
+    )
+
+
+def _recognise(at: Attempt) -> tuple[Match, int, float]:
+    """A layer norm over the last axis, with its width and its epsilon."""
+    found, shapes = at.match(_pattern(at.graph), at.node.tensor), at.shapes
+    dims, epsilon = require(shapes.dims(found["x"])), scalar_value(at.graph, found["epsilon"])
+    width = require(dims[-1] if len(dims) > 1 and isinstance(dims[-1], int) else None)
+    if epsilon is None or epsilon < 0 or at.node.attr("data_format") == "NCHW":
+        raise Decline
+    axes = (integers_in(shapes, each.inputs[1]) for each in found.nodes if each.op == "Mean")
+    require(all(each in ([-1], [len(dims) - 1]) for each in axes))
+    per_channel = [(1,) * ones + (width,) for ones in range(len(dims))]
+    require(all(shapes.full(found[name]) in per_channel for name in ("gamma", "beta")))
+    require(all(map(at.workspace.is_replaceable, found.nodes)))
+    return found, width, epsilon
+
+
+@rule(op(ops.ADDS | {"BiasAdd"}, ...))
+def _in_fewer_passes(at: Attempt, _: Match) -> Replacement:
+    found, width, epsilon = _recognise(at)
+    build, x = at.build, found["x"]
+    at.require_private(found)
+    decline_if(why_not_regrouped(at.graph.dtype(x)))
+    gamma, beta = (build.reshape(found[name], [width]) for name in ("gamma", "beta"))
+    gamma = build.mul(gamma, math.sqrt(width), "gamma")
     # The normalised rows over the root of their width. EuclideanNorm stores no squares.
-    centred = build.sub(norm.x, build.op("Mean", [norm.x, [-1]], "mean", keep_dims=True), "centred")
+    centred = build.sub(x, build.op("Mean", [x, [-1]], "mean", keep_dims=True), "centred")
     length = build.op("EuclideanNorm", [centred, [-1]], "length", keep_dims=True)
-    spread = build.add(build.op("Square", [length], "squares"), norm.epsilon * norm.width, "spread")
+    spread = build.add(build.op("Square", [length], "squares"), epsilon * width, "spread")
     inverse = build.op("Rsqrt", [spread], "inverse")
-    at.graph[inverse].role = STAYS_FINITE if norm.epsilon else ""
+    at.graph[inverse].role = STAYS_FINITE if epsilon else ""
     normal = build.mul(centred, inverse, "normal")
     if layers := _layers_after(at.workspace, at.node):
         results = dict(_absorbing(at.editor, each, normal, gamma, beta) for each in layers)
         detail = "it reads its input fewer times, and gamma and beta are folded into the next layer"
-        return Replacement(results, detail, [*norm.found.nodes, *(each.node for each in layers)])
+        return Replacement(results, detail, [*found.nodes, *(each.node for each in layers)])
     result = build.op("BiasAdd", [build.mul(normal, gamma, "scaled"), beta], "norm")
     return Replacement(result, "it reads its input fewer times")
 

@@ -18,6 +18,7 @@ from finalizer.base.units import size_text
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
+from finalizer.graph.ops.records import Kind
 from finalizer.rewrite.analysis.sensitivity import why_not_finite
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
@@ -27,11 +28,7 @@ from finalizer.runtime.session import Array
 _SMALLEST_BYTES = 64 << 10  # Below this, the added ops cost more than the memory is worth.
 _LEVELS = 127
 _SHORTEST_ROW = 3  # Shorter ones take no more space in float16.
-_SEGMENT_SUMS = frozenset(
-    f"SparseSegment{kind}{suffix}"
-    for kind in ("Sum", "Mean", "SqrtN")
-    for suffix in ("", "WithNumSegments")
-)
+_SEGMENT_SUMS = ops.named(Kind.SEGMENT_GATHER)
 
 
 def _tables(editor: Editor) -> Iterator[tuple[Node, list[Node]]]:
