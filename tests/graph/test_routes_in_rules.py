@@ -123,7 +123,8 @@ def test_work_on_looked_up_rows_goes_into_the_table(name):
         return STEPS[name](tf.tanh(head(tf.gather(weight(9, D), i))), 2)
 
     small = after([id_tables.PASS], build, i=ints(None, None))
-    assert small.live_ops == ["GatherV2"]
+    # A table of top-k results would score every item for each id, so that op stays live.
+    assert small.live_ops == (["GatherV2", name] if name == "TopKV2" else ["GatherV2"])
     for given in (ids([[1, 8], [0, 1]]), np.zeros((0, 2), "int32"), ids([[9]])):
         assert_alike(small, i=given)
 

@@ -219,8 +219,8 @@ def test_a_moved_gather_fails_on_a_bad_id_though_the_gather_itself_does_not(fina
 
 def test_a_share_of_the_work_is_given_only_if_all_of_it_is_priced(finalized):
     def serve(m, x):
-        start = (0, x @ (m.a @ m.b))
-        return tf.while_loop(lambda i, _: i < 99, lambda i, y: (i + 1, tf.tanh(y @ m.c)), start)[1]
+        start, n = (0, x @ (m.a @ m.b)), tf.cast(x[0, 0], tf.int32)  # A constant count is priced.
+        return tf.while_loop(lambda i, _: i < n, lambda i, y: (i + 1, tf.tanh(y @ m.c)), start)[1]
 
     changes = finalized(serve, x=[None, 32]).changes
     assert (changes.work_saved, changes.unpriced) == (0, ["while"])

@@ -104,7 +104,7 @@ STEPS = {
     "Greater at": lambda y: y > 0.9,
     "LessEqual": lambda y: tf.where(y <= 0, 1.0, y),
     "Sign": tf.sign,
-    "Floor in cond": lambda y: tf.cond(tf.size(y) > 0, lambda: tf.floor(y), lambda: y),
+    "Floor inside cond": lambda y: tf.cond(tf.size(y) > 0, lambda: tf.floor(y), lambda: y),
 }
 
 
