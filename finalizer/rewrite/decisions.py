@@ -18,6 +18,14 @@ class Numerics(enum.Enum):
     LOSSY = "lossy"  # Gives up precision, and so runs only on request.
 
 
+def rounding_reaches(step: str) -> str:
+    """The reason to decline a rewrite ahead of a step function, such as a floor."""
+    return (
+        f"it would round the last bits differently, and its result reaches {step}, "
+        "where rounding shows as a jump in the answer"
+    )
+
+
 class Site(NamedTuple):
     """One rule at one node of the source."""
 

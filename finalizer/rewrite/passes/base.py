@@ -11,7 +11,7 @@ from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis import sensitivity
-from finalizer.rewrite.decisions import Numerics, Site
+from finalizer.rewrite.decisions import Numerics, Site, rounding_reaches
 from finalizer.rewrite.passes.change import Change
 from finalizer.rewrite.report import Applied, Declined
 from finalizer.rewrite.tags import Condition, RequiredBy, Saves
@@ -104,10 +104,7 @@ class Editor:
         if reason or self._rule.numerics is Numerics.EXACT:
             return reason
         step = self.workspace.steps.get(node.name)
-        return step and (
-            f"it would round the last bits differently, and its result reaches {step}, "
-            "where rounding shows as a jump in the answer"
-        )
+        return step and rounding_reaches(step)
 
     def accepts(self, node: Node) -> bool:
         """Whether the rule may go ahead at `node`. If not, the reason goes into the report."""
