@@ -65,18 +65,6 @@ class Pass:
         return True
 
 
-def at_each(
-    kinds: Collection[str], rule: Callable[[Editor, Node], object]
-) -> Callable[[Editor], None]:
-    """The `run` of a pass that tries one rule at each live node of these ops."""
-
-    def run(editor: Editor) -> None:
-        for node in editor.workspace.live_nodes(kinds):
-            rule(editor, node)
-
-    return run
-
-
 class Editor:
     """One run of one pass. `existing` names the nodes that were there as it began."""
 
