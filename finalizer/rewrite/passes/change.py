@@ -110,7 +110,7 @@ class Change:
         if max(shares) <= 0:
             return "it would not be faster"
         if max(shares) < least_share:
-            return "it would save too small a share of a request's time"
+            return "it would save too little of a request's time"
         if min(shares) < -_TOLERATED_LOSS:
             return "it would speed up one batch size and slow down another"
         if max(shares) < cost.share_needed(growth, workspace.weight_bytes):
