@@ -11,10 +11,10 @@ import pytest
 import tensorflow as tf
 
 from finalizer.base.errors import FinalizerError
-from finalizer.graph.debugging import dump, validate
 from finalizer.rewrite.passes.base import Pass
 from finalizer.serving.embedded import worker
 from tests import small_models
+from tests.graph.debugging import dump, validate
 
 # Before anything starts the runtime: MirroredStrategy tests need two devices.
 tf.config.set_logical_device_configuration(

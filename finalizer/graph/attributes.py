@@ -96,10 +96,6 @@ def output_index(proto: Any, functions: Mapping[str, Any], suffix: str) -> int:
     return [name for name, _ in outputs(proto, functions)].index(suffix)
 
 
-def input_dtypes(proto: Any, functions: Mapping[str, Any]) -> list[tf.DType]:
-    return [dtype for _, dtype in _arguments(proto, _signature(proto, functions).input_arg)]
-
-
 def implied_by_inputs(op: str, dtypes: Sequence[tf.DType]) -> dict[str, Any]:
     """The attributes that repeat the inputs' dtypes and number, if there is one list at most."""
     arguments, attrs, position = op_definition(op).input_arg, dict[str, Any](), 0

@@ -2,9 +2,9 @@ import pytest
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.graph.debugging import dump, validate
 from finalizer.graph.ir import Tensor
 from finalizer.graph.patterns import capture, constant, either, match, op
+from tests.graph.debugging import dump, validate
 from tests.rewrite.small_graphs import graph_of
 
 

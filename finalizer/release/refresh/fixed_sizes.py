@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.ops.records import RECORDS
-from finalizer.graph.shape_values import integers_in
 from finalizer.release.refresh.change import Change, SizeFixedError
 from finalizer.release.refresh.id_spaces import ids
 from finalizer.release.refresh.id_spaces.axes import Axis

@@ -19,8 +19,8 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Origin, Tensor
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.patterns import constant, match, op
-from finalizer.graph.shape_values import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.assets import NewAsset, Vocabulary
 from finalizer.release.refresh.change import SizeFixedError

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from finalizer.graph import ops
 from finalizer.graph.dimensions import Dim, product, quotient
-from finalizer.graph.ir import Graph, Node
+from finalizer.graph.ir import Node
 from finalizer.graph.ops.axis_maps import Along
-from finalizer.graph.ops.known import WHOLE as WHOLE
 from finalizer.graph.ops.records import Kind, axes_of, named
 from finalizer.graph.shapes import Shapes
 
@@ -40,11 +39,6 @@ def routes(shapes: Shapes, node: Node) -> Sequence[Route] | None:
 def sources(found: Sequence[Route], axis: int) -> dict[int, int]:
     """For each input whose route ends at this axis of the output, its position and its own axis."""
     return {index: route.index(axis) for index, route in enumerate(found) if axis in route}
-
-
-def can_fail(graph: Graph, node: Node) -> bool:
-    """Whether one bad value, such as an id out of range, fails the whole request."""
-    return ops.of(node.op).can_fail(node)
 
 
 class Place(NamedTuple):

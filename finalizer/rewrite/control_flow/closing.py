@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from finalizer.base.walk import walk
 from finalizer.graph.functions import Body
+from finalizer.graph.inline import copy_into
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite.analysis.weights_only import SMALL_BYTES, constant_bytes, is_stored
-from finalizer.rewrite.control_flow.holder import copy_into
 from finalizer.rewrite.control_flow.regions import PASSED_IN, Region, Regions, Side
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from finalizer.graph import ops
 from finalizer.graph.functions import Body, is_plain
-from finalizer.graph.inline import copy_into as copy_into
 from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.runtime.meta_graph import CALL_OPS

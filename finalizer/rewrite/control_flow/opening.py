@@ -7,9 +7,10 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.functions import Body
+from finalizer.graph.inline import copy_into
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.static_shapes import JOIN
-from finalizer.rewrite.control_flow.holder import Holder, copy_into
+from finalizer.rewrite.control_flow.holder import Holder
 from finalizer.rewrite.control_flow.regions import ENTRY, PASSED_IN, Region, Side
 from finalizer.rewrite.workspace import Workspace
 

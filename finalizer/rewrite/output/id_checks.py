@@ -10,6 +10,7 @@ import tensorflow as tf
 from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Graph, Node
 from finalizer.rewrite.analysis.id_ranges import IdRanges
+from finalizer.rewrite.analysis.weights_only import is_stored
 from finalizer.rewrite.tags import MOVED_GATHER
 from finalizer.rewrite.workspace import Workspace
 
@@ -39,6 +40,9 @@ def add_id_checks(graph: Graph, gathers: dict[Node, int | None]) -> None:
         ids = build.reshape(build.cast(node.inputs[1], dtype), [-1], "ids")
         low, high = (build.op(kind, [ids, 0], "ids") for kind in ("Min", "Max"))
         fits = build.both(build.at_least(low, 0), build.less(high, limit), "in_range")
+        if not is_stored(graph[node.inputs[0]]):  # No gather checks its ids in an empty tensor.
+            is_empty = build.equal(build.op("Size", node.inputs[:1], "size"), 0, "is_empty")
+            fits = build.op("LogicalOr", [fits, is_empty], "in_range")
         text = f"An id at {node.label} is out of range. The smallest, the largest and the size:"
         said = [build.constant(text.encode(), tf.string), low, high, limit]
         check = build.op("Assert", [fits, *said], "check")

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from finalizer.graph.debugging import validate
+from tests.graph.debugging import validate
 from tests.rewrite.small_graphs import SmallGraph, weight
 
 

@@ -191,3 +191,12 @@ def test_a_random_draw_stays_whole():
         return (head(x) + tf.random.stateless_normal(tf.shape(head(x)), [1, 2]))[:, -1]
 
     after(PASSES, build, x=[None, None, D]).assert_same(x=weights(2, 5, D))
+
+
+def test_a_bad_id_in_an_empty_batch_fails_no_more_than_it_did():
+    small = after(
+        PASSES, lambda x, at: tf.gather(dense(x, ITEMS), at, axis=1), x=[None, D], at=ints(4)
+    )
+    assert small.rules == ["only what is read"]
+    small.assert_same(x=weights(0, D), at=ids([0, 1, 2, ITEMS]))
+    small.assert_both_fail(x=weights(1, D), at=ids([0, 1, 2, ITEMS]))

@@ -11,9 +11,8 @@ from finalizer.graph import ops
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.ops.axis_maps import Along
-from finalizer.graph.ops.known import Site, answer
+from finalizer.graph.ops.known import Site, answer, integers_in, slice_indices
 from finalizer.graph.ops.records import Kind, axes_of
-from finalizer.graph.shape_values import integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.id_spaces.ids import is_opaque, moved_into
 

@@ -14,7 +14,7 @@ from finalizer.base.walk import walk
 from finalizer.graph import ops
 from finalizer.graph.inline import inline_calls
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in
+from finalizer.graph.ops.known import integers_in
 from finalizer.graph.shapes import Shapes
 from finalizer.release.refresh.evaluation import Evaluator, is_table
 from finalizer.release.refresh.id_spaces import axes, ids

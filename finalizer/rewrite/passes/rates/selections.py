@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim, product
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in, slice_indices
+from finalizer.graph.ops.known import WHOLE, integers_in, slice_indices
 from finalizer.graph.shapes import Shapes
-from finalizer.rewrite.analysis.axes import WHOLE
 from finalizer.rewrite.guards import Predicate
 from finalizer.rewrite.passes.rates import sizes
 from finalizer.rewrite.passes.rates.draft import Draft
@@ -73,8 +72,14 @@ class Gathered:
         return (*dims[: self.per_row], product(dims[self.per_row :]))
 
     def ids(self, draft: Draft) -> Tensor:
-        """A vector, or one for each row."""
-        return draft.reshaped(self.node.inputs[1], self._dims(draft), self.node.inputs[1])
+        """A vector, or one for each row. Zeros for an empty result, whose ids nothing checks."""
+        (x, ids, _), build = self.node.inputs, draft.build
+        ids = draft.reshaped(ids, self._dims(draft), ids)
+        others = product(d for i, d in enumerate(draft.dims(x)) if self.per_row <= i != self.axis)
+        if isinstance(others, int) and others:
+            return ids
+        is_read = build.minimum(draft.size(others, x), 1, "is_read")
+        return build.mul(ids, build.cast(is_read, draft.graph.dtype(ids)), "ids")
 
     def take(self, draft: Draft, tensor: Tensor, axis: int, *, shared: bool = False) -> Tensor:
         """A `shared` tensor has no axis for the batch."""

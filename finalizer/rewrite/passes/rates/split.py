@@ -12,7 +12,7 @@ from functools import cached_property
 
 from finalizer.graph.dimensions import Dim
 from finalizer.graph.ir import Node, Tensor
-from finalizer.graph.shape_values import integers_in
+from finalizer.graph.ops.known import integers_in
 from finalizer.rewrite.forms.layers import bias_after
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
 from finalizer.rewrite.guards import Guard, Predicate

@@ -72,7 +72,7 @@ def _step(workspace: Workspace, selection: Selection, node: Node, place: Place) 
         return _through_reshape(shapes, selection, node, place)
     if (routes := axes.routes(shapes, node)) is None:
         return ""
-    if axes.can_fail(workspace.graph, node):
+    if ops.of(node.op).can_fail(node):
         return _stopped(node, "which must still fail on a bad value at a position that is not read")
     whole, sources = (shapes.dims(node.tensor) or ())[place.axis], {}
     broadcasts = node.op in axes.BROADCASTING

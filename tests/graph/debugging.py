@@ -45,6 +45,7 @@ def validate(graph: Graph) -> None:
     for node in graph.order():
         if any(tensor.output >= len(graph.dtypes(graph[tensor])) for tensor in node.inputs):
             raise ValueError(f"{node.name} reads an output that does not exist.")
-        wanted = [each.base_dtype for each in attributes.input_dtypes(node.proto, graph.functions)]
+        declared = attributes._signature(node.proto, graph.functions).input_arg
+        wanted = [each.base_dtype for _, each in attributes._arguments(node.proto, declared)]
         if (given := [graph.dtype(tensor) for tensor in node.inputs]) != wanted:
             raise ValueError(f"{node.name} ({node.op}) takes {wanted}, and gets {given}.")
