@@ -11,7 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.units import size_text
 from finalizer.base.walk import post_order
-from finalizer.runtime.meta_graph import callees
+from finalizer.runtime.meta_graph import callees, nodes_of
 
 MAX_BINARY_BYTES = 2**31 - 1  # That of a protocol buffer.
 MAX_TEXT_BYTES = 256 << 20
@@ -36,7 +36,7 @@ def check_file_size(path: str) -> None:
 
 def check_graph(folder: str, graph_def: Any) -> None:
     """Refuses recursion, deep nesting and too many nodes, in time linear in the file's size."""
-    bodies = {each.signature.name: each.node_def for each in graph_def.library.function}
+    bodies = {each.signature.name: nodes_of(each) for each in graph_def.library.function}
     bodies[None] = graph_def.node
     _check_count(folder, sum(map(len, bodies.values())), "")
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from finalizer.graph import attributes
 from finalizer.inputs.guard_requests import LoweredGuard
+from finalizer.runtime.meta_graph import nodes_of
 from finalizer.runtime.private import op_definition
 from finalizer.runtime.session import SessionModel
 from finalizer.storage.saved_model import SavedModel
@@ -32,7 +33,7 @@ def with_log(
     switches = {name for guard in forced for name in guard.switches}
     top = _Scope(meta_graph.graph_def.node, is_function=False)
     functions = meta_graph.graph_def.library.function
-    for scope in (top, *(_Scope(each.node_def, is_function=True) for each in functions)):
+    for scope in (top, *(_Scope(nodes_of(each), is_function=True) for each in functions)):
         for node in list(scope.nodes):
             if node.op == "Merge" and node.name in numbers:
                 scope.log_side(node, numbers[node.name])

@@ -55,7 +55,7 @@ def _wraps_a_convolution(graph: Graph, node: Node) -> bool:
     if node.op not in CALL_OPS or not ops.is_compiled(node.proto, graph.functions):
         return False
     function = graph.functions[node.attr("f")]
-    others = [proto.op for proto in function.node_def if proto.op not in _WRAPPING]
+    others = [each.op for each in Node.all_in(function) if each.op not in _WRAPPING]
     is_convolution = len(others) == 1 and others[0] in _CONVOLUTIONS
     return is_convolution and is_plain(function) and node.name not in graph.anchors
 
