@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 # So that no rule depends on the luck of the draw.
 RARE = [Step("cached_kernel", 0, "loop"), Step("numeric_columns", 1), Step("padded_depthwise", 1)]
 RARE += [Step("tied_kernel", 0), Step("transposed_kernel", 0), Step("tiled_user", 3)]
+RARE += [Step("repeated_row", 1)]
 RARE += [Step("squeeze_and_excite", seed) for seed in range(3)]
 
 
