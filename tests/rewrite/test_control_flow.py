@@ -185,3 +185,17 @@ def test_a_vetoed_branch_stays_closed(rewritten):
     rewriter = Rewriter(outcome.original, RewriteOptions())
     (site,) = (each for each in rewriter.run(Decisions()).sites if each.rule == "hoist")
     assert rewriter.run(Decisions().with_vetoes({site: "no"})).changes.rewrites == []
+
+
+def test_a_rewrite_of_both_sides_keeps_each_assertion_in_its_own(rewritten):
+    def side(m, user, limit):
+        with tf.control_dependencies([tf.debugging.assert_less(user, limit, message="too large")]):
+            users = tf.tile(user, [500, 1])
+        return tf.tanh(tf.tanh(users @ m.a) @ m.b)
+
+    def serve(m, x, n):
+        return tf.cond(n > 0, lambda: side(m, x, 100.0), lambda: side(m, x, -100.0))
+
+    outcome = rewritten(W, serve, request(1))
+    assert "once per request" in outcome.rules
+    assert "too large" in outcome.assert_same_error(request(0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from finalizer.base.errors import FinalizerError
 from finalizer.base.walk import walk
 from finalizer.graph.functions import Body
 from finalizer.graph.inline import copy_into
@@ -47,10 +48,17 @@ def _fill(regions: Regions, side: Side, body: Body, computed_before: set[str]) -
         sources = () if node in side.arguments else map(graph.__getitem__, node.sources())
         return [each for each in sources if not is_outside(each)]
 
+    nodes = list(walk([*side.results, side.done], needs))
+    if any(each.name in graph.anchors and regions.side_of(each) is not side for each in nodes):
+        raise FinalizerError(
+            f"A rewrite made one side of {side.region.entry.label} read another, which is a bug "
+            "in finalizer. Forbid that node (--forbid), so that no rule works inside it."
+        )
+
     def given(node: Node, tensor: Tensor) -> Tensor:
         return tensor if node in side.arguments else side.region.holder.pass_in(tensor, body)
 
-    copies = copy_into(inner, walk([*side.results, side.done], needs), given)
+    copies = copy_into(inner, nodes, given)
     for node, argument in zip(side.arguments, body.arguments, strict=False):
         if copy := copies.get(node.name):
             inner.replace(copy, "Identity", [argument.tensor], T=argument.attr("dtype"))

@@ -118,15 +118,19 @@ class Change:
         return None
 
     def apply(self, bypassed: Collection[Node]) -> dict[Tensor, Tensor]:
-        """The results wait for all that the removed and the `bypassed` nodes waited for."""
+        """Each result waits for all that its removed and `bypassed` nodes waited for."""
         workspace, graph = self._workspace, self._workspace.graph
         olds = list(dict.fromkeys(graph[old] for old in self.results))
         workspace.rely_on_inputs_of(olds)
         gone = dict.fromkeys([*olds, *self.removed, *bypassed])
         names = {node.name for node in gone}
-        waits = [name for node in gone for name in node.controls if name not in names]
+        waiting = [node for node in gone if not names.issuperset(node.controls)]
         results, controls = dict(self.results), {}
         for old, new in self.results.items():
+            # Another result may be in another signature, or in another side of a branch.
+            others = graph.nodes.keys() - graph.ancestors([old.node]) if waiting else set()
+            own = (node for node in waiting if node.name not in others)
+            waits = [name for node in own for name in node.controls if name not in names]
             is_awaited = any(old.node in user.controls for user in graph.users(old))
             if waits or is_awaited:
                 copy = graph.add("Identity", [new], graph[old].label, T=graph.dtype(new))

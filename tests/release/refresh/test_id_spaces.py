@@ -99,7 +99,9 @@ def test_rows_appended_to_the_old_table_do_not_fit_a_sorted_vocabulary():
 
 def test_buckets_for_unknown_words_keep_their_rows():
     tf1_vocabulary("source", OLD, rows=100)
-    assert "buckets come after the last id of words.txt" in refusal(assets={"words.txt": words(NEW)})
+    assert "buckets come after the last id of words.txt" in refusal(
+        assets={"words.txt": words(NEW)}
+    )
 
 
 def test_a_partitioned_table_is_laid_out_by_its_vocabulary_too():

@@ -53,7 +53,7 @@ def _push_up(at: Attempt, selection: Selection) -> Replacement:
     require(steps, "" if at.shapes.sizes_in(at.node.inputs[0]) else reason)
     draft = Draft(at, [*steps, at.node])
     result = _Selected(draft, selection, steps).result()
-    detail = f"{len(steps)} ops compute only the positions that it reads"
+    detail = f"only the positions that it reads are computed, in {len(steps)} of the ops before it"
     return draft.replacement({at.node.tensor: result}, detail)
 
 
