@@ -9,6 +9,7 @@ import tensorflow as tf
 from finalizer.graph import ops
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.rewrite.control_flow.regions import ENTRY
+from finalizer.rewrite.tags import AWAITED
 
 
 def drop_copies_and_idle_edges(graph: Graph, fixed: set[str]) -> None:
@@ -23,6 +24,8 @@ def drop_copies_and_idle_edges(graph: Graph, fixed: set[str]) -> None:
         awaited.update(node.controls)
         if node.name in awaited and node.op in ops.COPIES:
             awaited.add(node.inputs[0].node)
+        if node.name in awaited:
+            node.tags |= {AWAITED}
     # Grappler breaks `a + b` in a branch if it finds out late that both are one tensor. A copy
     # on the way in keeps them as distinct as they were.
     branches = (n for n in order if n.op in ops.BRANCHES or n.op == "Switch" or n.role == ENTRY)

@@ -12,6 +12,7 @@ from finalizer.runtime.session import Array
 HOISTED = "hoisted"  # The role of a source node that was moved out of a loop or a branch.
 FUSED_GELU = "fused GELU"  # The role of the last node of one.
 HAD_A_GRADIENT = "had a gradient"  # The tag of a node whose IdentityN kept it from fusing.
+AWAITED = "awaited"  # The tag of a node that a control edge kept from fusing in the source.
 MAKES_NAN = "makes NaN"  # The role of a node that gives NaN for an infinity.
 STAYS_FINITE = "stays finite"  # The role of a node that does so, though its op need not.
 MOVED_GATHER = "moved gather"  # The tag of a gather that has changed places with other work.

@@ -255,10 +255,11 @@ def test_an_empty_image_does_not_come_back_with_its_own_channels(finalized, chan
 def test_an_einsum_of_unproved_width_takes_no_matmuls_place(finalized):
     def serve(m, x):
         x = x[:, 3:]
-        return tf.einsum("...i,io->...o", x, m.thin) + (x @ m.thin[:, :2]) @ m.a[:2, :4]
+        return tf.einsum("...i,io->...o", x, m.a) + x @ m.b
 
-    outcome = finalized(serve, x=[None, 515])
-    outcome.assert_same({"x": weights(4, 515)})
+    outcome = finalized(serve, x=[None, 35])
+    assert "matrix chain" not in outcome.rules  # Without oneDNN, an einsum answers a width of 0.
+    outcome.assert_same({"x": weights(4, 35)})
     outcome.assert_same_error({"x": weights(4, 0)})
 
 
@@ -271,3 +272,15 @@ def test_a_part_of_unproved_width_is_not_split_from_behind_a_reshape(finalized):
     outcome = finalized(serve, x=[None, 19])
     for width in (19, 1):
         outcome.assert_same({"x": weights(4, width)})
+
+
+def test_a_relu_that_a_control_edge_kept_from_fusing_keeps_its_nan(finalized):
+    def serve(m, x):
+        hidden = tf.nn.relu(tf.nn.bias_add(x @ m.a, m.t))
+        with tf.control_dependencies([hidden]):
+            kernel = tf.tanh(m.b)
+        return hidden @ kernel
+
+    x = weights(2, 32)
+    x[1, 3] = np.nan
+    assert np.isnan(finalized(serve, x=[None, 32]).assert_same({"x": x})["y"][1]).all()

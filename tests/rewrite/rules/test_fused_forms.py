@@ -86,10 +86,13 @@ def test_swish_is_fused_with_its_convolution(rewritten):
     assert outcome.count("Sigmoid", "Swish") == 0
 
 
-def test_a_swish_after_a_dense_layer_is_not_left_to_onednns_own_op(rewritten):
+@pytest.mark.parametrize("shape", [(2, 4), (2, 3, 4)])
+def test_onednn_runs_a_swish_after_a_dense_layer_only_where_it_did(rewritten, shape):
     variables = {"w": weights(4, 6), "s": weights(6)}
-    outcome = rewritten(variables, lambda m, x: tf.nn.silu(x @ m.w * m.s), {"x": weights(2, 4)})
-    assert (outcome.count("Swish"), outcome.count("Sigmoid")) == (0, 1)
+    outcome = rewritten(variables, lambda m, x: tf.nn.silu(x @ m.w * m.s), {"x": weights(*shape)})
+    ran = [op for _, op, _ in outcome.source.profile("serving_default", outcome.request)]
+    assert outcome.count("Swish") == ran.count("_MklSwish")
+    assert outcome.count("Swish", "Sigmoid") == 1
 
 
 def test_ops_that_change_nothing_go():

@@ -83,10 +83,9 @@ def _gather_all(
     if len(counts) > 1:
         picks = build.add(ids, [starts[each.table] for each in lookups], "ids")
         if not all(ranges.of(each.ids).fits(each.count) for each in lookups):
-            limits = [each.count for each in lookups]
-            fits = build.both(
-                build.at_least(ids, 0, "in_range"), build.less(ids, limits), "in_range"
-            )
+            # Read as unsigned, a negative id is too large, so one comparison will do.
+            unsigned = build.op("Bitcast", [ids], "ids", type=tf.as_dtype(f"u{dtype.name}"))
+            fits = build.less(unsigned, [each.count for each in lookups], "in_range")
             picks = build.where(fits, picks, -1, "ids")
     rows = build.gather(build.concat(list(counts), 0, "table"), picks, "ids_of_all_features")
     graph[rows].tags = frozenset().union(*(each.tags for each in lookups))

@@ -25,7 +25,7 @@ from finalizer.rewrite.passes.rule import (
     require,
 )
 from finalizer.rewrite.passes.side_requests import nan_in
-from finalizer.rewrite.tags import FUSED_GELU, MAKES_NAN
+from finalizer.rewrite.tags import AWAITED, FUSED_GELU, MAKES_NAN
 from finalizer.rewrite.workspace import Workspace
 
 _RELUS = frozenset({"Relu", "Relu6"})
@@ -45,7 +45,7 @@ def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
 
 def _mark(editor: Editor) -> None:
     for node in editor.workspace.live_nodes(_RELUS):
-        if _is_surely_fused(editor.workspace, node):
+        if _is_surely_fused(editor.workspace, node) and AWAITED not in node.tags:
             node.role = _FUSED_IN_THE_SOURCE
         elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
             node.role = _PERHAPS_FUSED
@@ -59,10 +59,10 @@ def _fusion(graph: Graph, node: Node) -> Match | None:
 
 def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
     workspace, graph = editor.workspace, editor.graph
-    if not workspace.relied_on:  # No rule has changed what a request runs.
-        return
-    finite = Finiteness(workspace)
     ends = [n for n in workspace.live_nodes() if n.op in _RELUS or n.role == FUSED_GELU]
+    if not workspace.relied_on and not any(n.role and AWAITED in n.tags for n in ends):
+        return  # Nothing has changed what the runtime fuses.
+    finite = Finiteness(workspace)
     doubted = [node for node in ends if finite.doubts(node.tensor)]
     kept = {node for node in doubted if node.role == _FUSED_IN_THE_SOURCE}
     if (
