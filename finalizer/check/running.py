@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
+from finalizer.check.answers import AnswerStore
 from finalizer.check.compare.arrays import Scale
-from finalizer.check.compare.verdict import judge
+from finalizer.check.compare.verdict import Outcome, judge
 from finalizer.check.reference.recording import Recording
 from finalizer.check.reference.reruns import Reruns
 from finalizer.check.report import SignatureReport
-from finalizer.check.sending import outcomes_of
+from finalizer.check.sending import outcome_of, tracked
 from finalizer.check.tolerances import default_tolerance
 from finalizer.serving.client import Client
+from finalizer.serving.rest.routes import is_rest
+from finalizer.serving.rest.tensors import NotCarriedError, visible_shape
 from finalizer.storage.saved_model import SavedModel
 
 
@@ -31,12 +35,38 @@ def replay_on_running(
         elif probe.unservable:
             skipped[name] = probe.unservable
     calls = [call for call in recording.calls if call.signature not in skipped]
-    outcomes, reports = outcomes_of(calls, lambda _: client), []
+    outcomes, store, reports = [], AnswerStore(), []
+    notes: dict[str, list[str]] = {name: [] for name in recording.probes}
+    for call in tracked(calls):
+        try:
+            outcome = outcome_of(call, client, store)
+        except NotCarriedError as error:
+            skipped[call.signature] = str(error)
+        else:
+            over_rest = is_rest(client.address)
+            outcomes.append(_reshaped(outcome, notes[call.signature]) if over_rest else outcome)
     with Reruns(reference, None, recording) as reruns:
         for name, probe in recording.probes.items():
             reports.append(report := judge(probe, outcomes, runtime, tolerances, reruns))
-            report.reason = skipped.get(name, report.reason)
+            report.notes += dict.fromkeys(notes[name])
+            # The requests that were sent can fail a signature, but cannot speak for the others.
+            if name in skipped and report.status != "failed":
+                report.status, report.reason = "not verified", skipped[name]
     return reports
+
+
+def _reshaped(outcome: Outcome, notes: list[str]) -> Outcome:
+    """JSON hides the sizes after an empty axis. They take the reference's, with a note."""
+    expected, answer = outcome.call.expected, outcome.answer
+    if expected is None or answer is None:
+        return outcome
+    mended = {}
+    for key in expected.keys() & answer.keys():
+        shape = expected[key].shape
+        if shape != visible_shape(shape) == visible_shape(answer[key].shape):
+            mended[key] = answer[key].reshape(shape)
+            notes.append(f"Where {key!r} was empty, REST did not show its later dimensions.")
+    return dataclasses.replace(outcome, answer={**answer, **mended}) if mended else outcome
 
 
 def _state_readers(recording: Recording) -> Iterable[str]:

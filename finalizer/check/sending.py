@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -19,17 +19,23 @@ def outcomes_of(
     calls: Sequence[Call], target: Callable[[Call], Client | SessionModel]
 ) -> list[Outcome]:
     """Each call goes to its `target`, in order."""
-    outcomes, store = [], AnswerStore()
-    for call in track(calls, "Checking the served model"):
-        try:
-            outcomes.append(Outcome(call, store.keep(_request(target(call), call))))
-        except tf.errors.OpError as error:
-            outcomes.append(Outcome(call, None, error_text(error)))
-        except RequestError as error:
-            if error.code == "UNAVAILABLE":
-                raise  # The server is gone, which is no answer of the model's.
-            outcomes.append(Outcome(call, None, " ".join(str(error).split())))
-    return outcomes
+    store = AnswerStore()
+    return [outcome_of(call, target(call), store) for call in tracked(calls)]
+
+
+def tracked(calls: Sequence[Call]) -> Iterable[Call]:
+    return track(calls, "Checking the served model")
+
+
+def outcome_of(call: Call, target: Client | SessionModel, store: AnswerStore) -> Outcome:
+    try:
+        return Outcome(call, store.keep(_request(target, call)))
+    except tf.errors.OpError as error:
+        return Outcome(call, None, error_text(error))
+    except RequestError as error:
+        if error.code == "UNAVAILABLE":
+            raise  # The server is gone, which is no answer of the model's.
+        return Outcome(call, None, " ".join(str(error).split()))
 
 
 def _request(client: Client | SessionModel, call: Call) -> Arrays:

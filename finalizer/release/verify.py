@@ -15,7 +15,7 @@ from finalizer.storage.write_errors import naming_a_full_disk
 
 @takes(VerifyArguments)
 def verify(given: VerifyArguments) -> VerifyReport:
-    """Serves a model, and compares its answers over gRPC with those of a reference.
+    """Serves a model, and compares its answers with those of a reference.
 
     Returns:
         What was compared, on which runtime, and what the check did not reach.

@@ -1,31 +1,33 @@
-"""A gRPC client for TF Serving that takes and returns NumPy arrays."""
+"""A gRPC and REST client for TF Serving that takes and returns NumPy arrays."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-import grpc
 import numpy as np
 from tensorflow_serving.apis import (
     classification_pb2,
     get_model_metadata_pb2,
     get_model_status_pb2,
-    model_service_pb2_grpc,
-    prediction_service_pb2_grpc,
     regression_pb2,
 )
 
 from finalizer.base.errors import InputError, RequestError
 from finalizer.runtime.meta_graph import Signature
 from finalizer.runtime.session import Array, Arrays
-from finalizer.serving.protocol import messages, responses
-from finalizer.serving.protocol.channel import EMBEDDED_HEADER, Pem, open_channel, tls_credentials
+from finalizer.serving.protocol import messages
+from finalizer.serving.protocol.channel import Pem, Tls
 from finalizer.serving.protocol.codec import MAX_MESSAGE_BYTES
 from finalizer.serving.protocol.messages import DEFAULT_SIGNATURE
 from finalizer.serving.protocol.responses import Metadata, Prediction, VersionStatus
+from finalizer.serving.rest.routes import is_rest
+from finalizer.serving.transports.over_grpc import GrpcTransport
+from finalizer.serving.transports.over_rest import RestTransport
+
+Result = TypeVar("Result")
 
 _NOT_READY_YET = ("UNAVAILABLE", "NOT_FOUND", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED")
 
@@ -34,12 +36,12 @@ class Client:
     """Calls one model on one server. Safe to share between threads.
 
     Args:
-        address: HOST:PORT or unix:PATH.
+        address: HOST:PORT or unix:PATH for gRPC, or http://HOST:PORT or https://... for REST.
         model_name: The name that the server knows the model by.
         version, label: Either pins a version. By default the newest answers.
         timeout: Seconds for one call, its retries included.
         retries: How often to repeat a call that ends in UNAVAILABLE.
-        tls: Use TLS with gRPC's default roots. The next arguments imply it.
+        tls: Use TLS with the default roots. The next arguments imply it.
         root_certificates: The roots to trust, as a PEM file or bytes.
         private_key, certificate_chain: The client's identity for mutual TLS, in the same form.
         server_name: The name expected in the server's certificate. By default the host.
@@ -78,10 +80,8 @@ class Client:
         self.timeout, self.retries = _seconds(timeout), retries
         pems = (root_certificates, private_key, certificate_chain)
         secure = tls or server_name or any(pem is not None for pem in pems)
-        credentials = tls_credentials(*pems) if secure else None
-        self._channel = open_channel(address, credentials, server_name)
-        self._prediction = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
-        self._models = model_service_pb2_grpc.ModelServiceStub(self._channel)
+        transport = RestTransport if is_rest(address) else GrpcTransport
+        self._transport = transport(address, Tls.read(*pems, server_name) if secure else None)
         self._signatures: dict[str, Signature] = {}
         self._closed = False
 
@@ -118,12 +118,11 @@ class Client:
         if sum(getattr(value, "nbytes", 0) for value in inputs.values()) > MAX_MESSAGE_BYTES:
             raise InputError("The inputs are more than gRPC's 2 GiB. Send smaller batches.")
         try:
-            response, _ = self._call(self._prediction.Predict, request, deadline)
+            return self._call(self._transport.predict, request, deadline)
         except RequestError as error:
             if faults := self._explain(error, request, deadline):
                 raise RequestError(" ".join([*faults, str(error)]), code=error.code) from None
             raise
-        return responses.read_prediction(response)
 
     def classify(
         self,
@@ -148,8 +147,7 @@ class Client:
         """
         request = classification_pb2.ClassificationRequest(model_spec={"signature_name": signature})
         messages.add_examples(request, examples)
-        response, _ = self._call(self._prediction.Classify, request, self._deadline(timeout))
-        return responses.read_classes(response)
+        return self._call(self._transport.classify, request, self._deadline(timeout))
 
     def regress(
         self,
@@ -174,8 +172,7 @@ class Client:
         """
         request = regression_pb2.RegressionRequest(model_spec={"signature_name": signature})
         messages.add_examples(request, examples)
-        response, _ = self._call(self._prediction.Regress, request, self._deadline(timeout))
-        return np.array([item.value for item in response.result.regressions], np.float32)
+        return self._call(self._transport.regress, request, self._deadline(timeout))
 
     def status(self) -> list[VersionStatus]:
         """Asks which versions the server has. Servers ignore a label here.
@@ -186,7 +183,7 @@ class Client:
         Raises:
             RequestError: The call failed.
         """
-        return responses.read_status(self._status(self._deadline(None))[0])
+        return self._status(self._deadline(None))
 
     def metadata(self) -> Metadata:
         """Asks about the version that would answer.
@@ -219,8 +216,8 @@ class Client:
         Raises:
             RequestError: The call failed.
         """
-        _, call = self._status(self._deadline(None))
-        return EMBEDDED_HEADER in [tuple(pair) for pair in call.trailing_metadata() or ()]
+        request = get_model_status_pb2.GetModelStatusRequest()
+        return self._call(self._transport.is_embedded, request, self._deadline(None))
 
     def wait_until_ready(self, timeout: float = 60.0) -> None:
         """Waits until the version can answer.
@@ -251,7 +248,7 @@ class Client:
     def close(self) -> None:
         """Closes the connection, as leaving a `with` block does."""
         self._closed = True
-        self._channel.close()
+        self._transport.close()
 
     def __enter__(self) -> Client:
         return self
@@ -262,7 +259,7 @@ class Client:
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self.timeout if timeout is None else _seconds(timeout))
 
-    def _call(self, method: Any, request: Any, deadline: float) -> tuple[Any, Any]:
+    def _call(self, method: Callable[..., Result], request: Any, deadline: float) -> Result:
         if self._closed:
             raise InputError("This client is closed. Make a new one.")
         request.model_spec.name = self.model_name
@@ -273,36 +270,36 @@ class Client:
         attempt = 0
         while True:
             try:
-                return method.with_call(request, timeout=max(deadline - time.monotonic(), 1e-3))
-            except grpc.RpcError as error:
-                code, pause = error.code().name, min(0.1 * 2 ** min(attempt, 5), 2.0)
+                return method(request, deadline)
+            except RequestError as error:
+                code, pause = error.code, min(0.1 * 2 ** min(attempt, 5), 2.0)
                 in_time = time.monotonic() + pause < deadline
                 if code != "UNAVAILABLE" or attempt == self.retries or not in_time:
-                    raise RequestError(self._describe(code, error.details()), code=code) from None
+                    raise RequestError(self._describe(code, str(error)), code=code) from None
             time.sleep(pause)
             attempt += 1
 
     def _describe(self, code: str, details: str) -> str:
+        port = f"its {self._transport.port_name} port"
         advice = {
-            "UNAVAILABLE": " (Is the server running, is this its gRPC port, and does TLS match?)",
+            "UNAVAILABLE": f" (Is the server running, is this {port}, and does TLS match?)",
             "DEADLINE_EXCEEDED": " (Raise the timeout, or send less.)",
         }
         return f"{code} from {self.address}: {details}{advice.get(code, '')}"
 
-    def _status(self, deadline: float) -> tuple[Any, Any]:
+    def _status(self, deadline: float) -> list[VersionStatus]:
         request = get_model_status_pb2.GetModelStatusRequest()
-        return self._call(self._models.GetModelStatus, request, deadline)
+        return self._call(self._transport.status, request, deadline)
 
     def _metadata(self, deadline: float) -> Metadata:
         request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
-        response, _ = self._call(self._prediction.GetModelMetadata, request, deadline)
-        metadata = responses.read_metadata(response)
+        metadata = self._call(self._transport.metadata, request, deadline)
         self._signatures = metadata.signatures
         return metadata
 
     def _raise_failed_load(self, deadline: float) -> None:
         try:
-            versions = responses.read_status(self._status(deadline)[0])
+            versions = self._status(deadline)
         except RequestError:
             return
         if versions and versions[0].error_code != "OK" and {v.state for v in versions} == {"END"}:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 from finalizer.base.reports import Report
 from finalizer.runtime.session import Array
 from finalizer.serving.protocol.responses import Prediction
+from finalizer.serving.rest.tensors import to_lists
+from finalizer.serving.rest.text import as_text_or_b64
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,9 @@ class PredictReport(Report):
 def _listed(array: Array) -> Any:
     """Strings as in TF Serving's REST API, and a complex number as [real, imaginary]."""
     if array.dtype == object:
-        return np.array([_text(item) for item in array.flat], object).reshape(array.shape).tolist()
+        return to_lists(array, as_text_or_b64)
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], axis=-1).tolist()
     if array.dtype.names:  # Quantized integers.
         return array.astype(np.int64).tolist()
     return (array if array.dtype.kind in "biu" else array.astype(np.float64)).tolist()
-
-
-def _text(item: bytes) -> str | dict[str, str]:
-    try:
-        return item.decode()
-    except UnicodeDecodeError:
-        return {"b64": base64.b64encode(item).decode()}

@@ -114,6 +114,31 @@ def examples(path):
     save_graph(path, build)
 
 
+def json_forms(path):
+    """Outputs that the REST API writes in a way of their own, or cannot write."""
+
+    def build():
+        x, text = v1.placeholder(tf.float32), v1.placeholder(tf.string)
+        rows, saved = v1.placeholder(tf.float32, [None, 2]), v1.saved_model
+        examples = v1.placeholder(tf.string, [None])
+        kinds = {"f": tf.float32, "i": tf.int64, "s": tf.string}
+        parsed = tf.io.parse_example(examples, {k: tf.io.RaggedFeature(kinds[k]) for k in kinds})
+        texts = [tf.as_string(parsed["f"], precision=1), tf.as_string(parsed["i"]), parsed["s"]]
+        joined = [tf.strings.reduce_join(each, axis=1, separator=",") for each in texts]
+        return {
+            "bytes": signature({"x": text}, {"y_bytes": tf.identity(text)}),
+            "both": signature({"x": text}, {"y": tf.identity(text), "y_bytes": tf.identity(text)}),
+            "number": signature({"x": x}, {"y_bytes": x * 1}),
+            "uneven": signature({"x": x}, {"all": x * 1, "first": x[:1]}),
+            "half": signature({"x": x}, {"y": tf.cast(x, tf.float16)}),
+            "none": signature({"x": rows}, {"y": rows[:0]}),
+            "b64": signature({"b64": text}, {"y": tf.identity(text)}),
+            "features": saved.classification_signature_def(examples, tf.stack(joined, 1), None),
+        }
+
+    save_graph(path, build)
+
+
 def graph(path, compute, *, tags=("serve",), main_op=None, dtype=tf.float32):
     """A TF1 model whose serving_default is y = compute(x)."""
     with tf.Graph().as_default(), v1.Session() as session:
@@ -170,6 +195,7 @@ BUILDERS = {
         build.__name__: build
         for build in (module, identities, defaults, examples, local_variable, table, no_signatures)
     },
+    "json_forms": json_forms,
     "vocabulary": lambda path: small_models.vocabulary(str(path)),
     **{f"times{k}": lambda path, k=k: times(path, k) for k in range(1, 7)},
 }

@@ -235,7 +235,7 @@ def test_waiting_until_ready(model, tmp_path):
     "options, words",
     [
         ({"address": "localhost"}, "HOST:PORT"),
-        ({"address": "http://localhost:1"}, "without a scheme"),
+        ({"address": "grpc://localhost:1"}, "http://HOST:PORT for REST"),
         ({"address": "localhost:99999"}, "HOST:PORT"),
         ({"model_name": ""}, "name"),
         ({"version": 1, "label": "stable"}, "not both"),

@@ -96,7 +96,8 @@ def test_the_last_flag_wins():
     [
         (["--enable_batching"], "Batching is not implemented"),
         (["--batching_parameters_file", "b.config"], "Batching is not implemented"),
-        (["--rest_api_port=8501"], "REST API is not implemented"),
+        (["--port=1", "--rest_api_port=1"], "cannot share port 1"),
+        (["--rest_api_port=70000"], "out of range"),
         (["--monitoring_config_file=m.config"], "Monitoring"),
         (["--port=70000"], "out of range"),
         (["--port=http"], "--port"),

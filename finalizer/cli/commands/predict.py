@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 def predict(
     call: Call,
     address: Annotated[
-        str, typer.Argument(metavar="HOST:PORT", help="The server's gRPC address, or unix:PATH.")
+        str,
+        typer.Argument(
+            metavar="HOST:PORT",
+            help="The server's gRPC address, unix:PATH, or http://HOST:PORT for REST.",
+        ),
     ],
     model_name: Annotated[str, typer.Argument(help="The model's name on that server.")],
     signature: Annotated[

@@ -15,6 +15,7 @@ from finalizer.measure.speed.options import BenchOptions
 from finalizer.measure.speed.report import BenchReport, ModelBench
 from finalizer.measure.speed.workload import Workload
 from finalizer.serving.client import Client
+from finalizer.serving.rest.routes import is_rest
 from finalizer.storage.files import folder_bytes
 from finalizer.storage.saved_model import SavedModel
 
@@ -57,7 +58,10 @@ def bench_running(
         for side, client in clients.items()
     }
     runtime = "finalizer's embedded server" if clients["model"].is_embedded() else "TF Serving"
-    return _measure(senders, options, f"{runtime} at {clients['model'].address}")
+    report = _measure(senders, options, f"{runtime} at {clients['model'].address}")
+    if is_rest(clients["model"].address):
+        report.notes.append("Over REST, each time includes the client's work on the JSON.")
+    return report
 
 
 def _measure(senders: Mapping[str, load.Sender], options: BenchOptions, server: str) -> BenchReport:

@@ -49,8 +49,8 @@ class RunningServerOptions(ClientOptions, ServerOption):
     server: str = option(
         default="auto",
         kw_only=False,
-        in_python='Or the "HOST:PORT" of a running server.',
-        in_command="Or the HOST:PORT of a running server.",
+        in_python='Or the "HOST:PORT" of a running server, after "http://" for REST.',
+        in_command="Or the HOST:PORT of a running server, after http:// for REST.",
     )
     model_name: str | None = option("The model's name on a running server.", default=None)
 

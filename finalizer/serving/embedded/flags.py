@@ -12,9 +12,14 @@ from finalizer.base.errors import InputError
 
 _NOT_IMPLEMENTED = {
     "batching": "Batching",
-    "rest_api": "The REST API",
-    "monitoring": "Monitoring, which needs the REST API,",
+    "monitoring": "Monitoring",
     "tflite": "TensorFlow Lite",
+}
+_LARGEST = {
+    "port": 65535,
+    "rest_api_port": 65535,
+    "rest_api_num_threads": 4096,
+    "rest_api_max_body_bytes": 2**31 - 1,
 }
 
 
@@ -30,6 +35,7 @@ class Flags:
         "", "A file with a ModelServerConfig in text form, in place of the two flags above."
     )
     port: int = _flag(8500, "The gRPC port. 0 takes a free one.")
+    rest_api_port: int = _flag(0, "The REST port. 0: no REST. Needs tf-finalizer[rest].")
     host: str = _flag("127.0.0.1", "The address to listen on. Not a TF Serving flag.")
     grpc_socket_path: str = _flag("", "Also listen on this Unix socket; with --port=0, only on it.")
     ssl_config_file: str = _flag("", "Serve with TLS: a file with an SSLConfig in text form.")
@@ -67,6 +73,16 @@ class Flags:
     )
     grpc_max_threads: int = _flag(0, "Requests that run at once. 0: four for each CPU.")
     grpc_channel_arguments: str = _flag("", "Comma-separated KEY=VALUE options of gRPC.")
+    rest_api_num_threads: int = _flag(0, "REST requests that run at once. 0: four for each CPU.")
+    rest_api_timeout_in_ms: int = _flag(30_000, "How long a REST request may run. 0: no limit.")
+    rest_api_enable_cors_support: bool = _flag(False, "Let any web page call the REST API.")
+    rest_api_max_body_bytes: int = _flag(
+        128 << 20, "The largest REST request. Not a TF Serving flag."
+    )
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host.strip('[]')}]" if ":" in self.host else self.host
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,20 +113,21 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
             kind = {"type": _boolean, "nargs": "?", "const": True}
         names = dict.fromkeys([f"--{field.name}", f"--{field.name.replace('_', '-')}"])
         parser.add_argument(*names, default=field.default, **kind)
-    # Two features that we lack. Their flags are accepted where they turn them off.
-    parser.add_argument("--rest_api_port", type=int, default=0)
+    # We lack batching. Its flag is accepted where it turns it off.
     parser.add_argument("--enable_batching", type=_boolean, nargs="?", const=True, default=False)
     known, unknown = parser.parse_known_args(arguments)
     values = vars(known)
-    unknown += [f"--{name}" for name in ("rest_api_port", "enable_batching") if values.pop(name)]
+    unknown += ["--enable_batching"] if values.pop("enable_batching") else []
     if unknown:
         _refuse(unknown[0].partition("=")[0])
     for name, value in values.items():
-        if isinstance(value, int | float) and not 0 <= value < (65536 if name == "port" else 2**53):
+        if isinstance(value, int | float) and not 0 <= value <= _LARGEST.get(name, 2**53 - 1):
             raise InputError(f"--{name}={value} is out of range.")
     flags = Flags(**values)
     if not flags.model_base_path and not flags.model_config_file:
         raise InputError("Say what to serve, with --model_base_path or --model_config_file.")
+    if flags.rest_api_port == flags.port != 0:
+        raise InputError(f"gRPC and REST cannot share port {flags.port}. Change --rest_api_port.")
     return flags
 
 

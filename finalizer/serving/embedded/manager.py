@@ -26,14 +26,18 @@ _TICK_SECONDS = 0.05
 
 @contextlib.contextmanager
 def serving(flags: Flags) -> Iterator[str]:
-    """The whole server. Yields its address once every model in the config can answer."""
+    """The whole server. Yields its gRPC address once every model in the config can answer."""
+    if flags.rest_api_port:  # Before any load, since the extra may be missing.
+        from finalizer.serving.embedded.rest_server import listening_for_rest
     manager = _Manager(flags)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(manager.versions.unload_all)
         manager.apply(server_config(flags), wait_for_versions=True)
-        with listening(manager.versions, flags, manager.apply) as address, manager.polling():
-            yield address
-    finally:
-        manager.versions.unload_all()
+        if flags.rest_api_port:
+            stack.enter_context(listening_for_rest(manager.versions, flags))
+        address = stack.enter_context(listening(manager.versions, flags, manager.apply))
+        stack.enter_context(manager.polling())
+        yield address
 
 
 class _Manager:

@@ -23,10 +23,10 @@ def serve(
         model_base_path: The folder of numbered versions. Leave it out with `model_config_file`.
         model_name: The name that requests use.
         port: The gRPC port on 127.0.0.1. 0 takes a free one.
-        **flags: Any other flag of `finalizer serve`, such as `model_config_file=PATH`.
+        **flags: Any other flag of `finalizer serve`, such as `rest_api_port=8501`.
 
     Returns:
-        A context manager. It gives the server's address once every model can answer, and stops
+        A context manager. It gives the gRPC address once every model can answer, and stops
         the server when the block ends. On an empty base path, it waits for the first version.
 
     Raises:

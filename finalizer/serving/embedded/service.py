@@ -157,5 +157,4 @@ def _bind(server: Any, flags: Flags) -> str:
         bind(address := f"unix:{flags.grpc_socket_path}")
         if not flags.port:
             return address
-    host = f"[{flags.host.strip('[]')}]" if ":" in flags.host else flags.host
-    return f"{host}:{bind(f'{host}:{flags.port}')}"
+    return f"{flags.url_host}:{bind(f'{flags.url_host}:{flags.port}')}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,28 @@ EMBEDDED_HEADER = ("finalizer-server", "embedded")
 _HOST_AND_PORT = re.compile(r"(?:dns:///)?(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})")
 
 
-def open_channel(address: str, credentials: Any = None, server_name: str | None = None) -> Any:
+@dataclass(frozen=True)
+class Tls:
+    """A client's PEM data, and the name that it expects. Without `roots` it trusts public ones."""
+
+    roots: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
+    chain: bytes | None = None
+    server_name: str | None = None
+
+    @classmethod
+    def read(cls, roots: Pem, key: Pem, chain: Pem, server_name: str | None) -> Tls:
+        if (key is None) != (chain is None):
+            raise InputError("A client certificate needs both its private key and its chain.")
+        return cls(
+            _read_pem(roots, "CERTIFICATE"),
+            _read_pem(key, "PRIVATE KEY"),
+            _read_pem(chain, "CERTIFICATE"),
+            server_name or None,
+        )
+
+
+def open_channel(address: str, tls: Tls | None) -> Any:
     options: list[tuple[str, int | str]] = [
         *MESSAGE_LIMITS,
         # By default a channel inherits others' failures, and waits up to 2 minutes to reconnect.
@@ -34,10 +56,11 @@ def open_channel(address: str, credentials: Any = None, server_name: str | None 
     ]
     if _host(address) in ("localhost", "127.0.0.1", "[::1]"):
         options.append(("grpc.enable_http_proxy", 0))
-    if server_name:
-        options.append(("grpc.ssl_target_name_override", server_name))
-    if credentials is None:
+    if tls is None:
         return grpc.insecure_channel(address, options)
+    if tls.server_name:
+        options.append(("grpc.ssl_target_name_override", tls.server_name))
+    credentials = grpc.ssl_channel_credentials(tls.roots, tls.key, tls.chain)
     return grpc.secure_channel(address, credentials, options)
 
 
@@ -48,18 +71,8 @@ def _host(address: str) -> str:
         if (match := _HOST_AND_PORT.fullmatch(address)) and 0 < int(match[2]) < 65536:
             return match[1]
     raise InputError(
-        f"{address!r} is not a gRPC address. Give HOST:PORT without a scheme, such as "
-        "localhost:8500, or unix:PATH."
-    )
-
-
-def tls_credentials(root_certificates: Pem, private_key: Pem, certificate_chain: Pem) -> Any:
-    if (private_key is None) != (certificate_chain is None):
-        raise InputError("A client certificate needs both its private key and its chain.")
-    return grpc.ssl_channel_credentials(
-        _read_pem(root_certificates, "CERTIFICATE"),
-        _read_pem(private_key, "PRIVATE KEY"),
-        _read_pem(certificate_chain, "CERTIFICATE"),
+        f"{address!r} is not a server's address. Give HOST:PORT, such as localhost:8500, or "
+        "unix:PATH for gRPC, or http://HOST:PORT for REST."
     )
 
 

@@ -14,7 +14,7 @@ from finalizer.base.casting import Misfit, cast
 from finalizer.base.errors import InputError
 from finalizer.runtime.meta_graph import Port, Signature
 from finalizer.runtime.session import Array
-from finalizer.serving.protocol.codec import encode
+from finalizer.serving.protocol.codec import decode, encode
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -29,6 +29,12 @@ def predict_request(signature: str, inputs: Mapping[str, Any]) -> Any:
         except (InputError, ValueError, TypeError) as error:
             raise InputError(f"Cannot send the input {name!r}: {error}") from error
     return request
+
+
+def with_defaults(signature: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """For REST, where a server wants every input."""
+    defaults = signature.definition.defaults
+    return {**inputs, **{key: decode(defaults[key]) for key in defaults if key not in inputs}}
 
 
 def add_examples(request: Any, examples: Iterable[Any]) -> None:

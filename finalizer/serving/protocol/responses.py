@@ -55,6 +55,10 @@ def read_classes(response: Any) -> Arrays:
     }
 
 
+def read_values(response: Any) -> Array:
+    return np.array([item.value for item in response.result.regressions], np.float32)
+
+
 def read_status(response: Any) -> list[VersionStatus]:
     return [
         VersionStatus(

@@ -97,8 +97,10 @@ class Runtime:
         if self.kind == "binary":
             return ServerProcess([BINARY, f"--port={port}", *flags], tempfile.mkdtemp())
         engine, name, folder = official_engine(), f"test-{uuid.uuid4().hex}", self.visible_folder
+        rest_ports = re.findall(r"--rest_api_port=(\d+)", " ".join(flags))
         start = [
             *(engine, "run", "--rm", "--stop-timeout=0", f"--name={name}"),
+            *(f"--publish=127.0.0.1:{each}:{each}" for each in rest_ports),
             *(f"--publish=127.0.0.1:{port}:8500", f"--volume={folder}:{folder}:ro"),
             *(f"--entrypoint={BINARY}", OFFICIAL_IMAGE, "--port=8500", *flags),
         ]

@@ -1,12 +1,11 @@
 import json
 
-from tests.serving.behaviour import test_loading, test_requests, test_versions  # noqa: F401
+from tests.serving.behaviour import test_loading, test_requests, test_rest, test_versions  # noqa: F401
 from tests.serving.behaviour.harness import COVERED
 
 ELSEWHERE = {
     "batching.": "the embedded server refuses batching by name",
     "warmup.with_batching": "the same",
-    "rest.": "the embedded server refuses REST by name",
     "fold.": "timings",
     "docker.": "the stand-in image of test_containers.py is built to these",
     "flags.defaults": "test_commands.py",

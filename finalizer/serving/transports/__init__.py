@@ -1,0 +1,1 @@
+"""How `Client` reaches a server: over gRPC or over REST."""
