@@ -62,12 +62,19 @@ def read_bytes(value: Any) -> bytes:
         if isinstance(value, str):
             return value.encode(errors="surrogateescape")
         if is_b64(value):
-            text = "".join(value["b64"].split())
-            padding = "" if text.endswith("=") else "=" * (-len(text) % 4)
-            return base64.b64decode(text + padding, validate=True)
+            return _from_base64("".join(value["b64"].split()))
     except ValueError:
         raise InputError(f"{shown(value)} is not valid Unicode or base64.") from None
     raise InputError(f'{shown(value)} is not a string or {{"b64": "..."}}.')
+
+
+def _from_base64(text: str) -> bytes:
+    """Padding is "=" or ".", and either complete or absent."""
+    digits = text.rstrip("=.")
+    padding = -len(digits) % 4
+    if len(text) - len(digits) not in (0, padding):
+        raise ValueError("wrong padding")
+    return base64.b64decode(digits + "=" * padding, validate=True)
 
 
 def as_b64(value: bytes) -> dict[str, str]:

@@ -118,8 +118,8 @@ CASES = {
     # Values
     "float32 digits": same(
         "float32",
-        [0.1, 1 / 3, 16777217, 1e-45, 3.4028235e38, -0.0, 9e6],
-        [0.1, 0.333333343, 16777216.0, 1.4013e-45, 3.40282347e38, -0.0, 9e6],
+        [0.1, 1 / 3, 16777217, 2e-38, 3.4028235e38, -0.0, 9e6],
+        [0.1, 0.333333343, 16777216.0, 2e-38, 3.40282347e38, -0.0, 9e6],
     ),
     "float32 overflow": same("float32", [1e39, 10**30], [inf, 1e30]),
     "float64": same("float64", [0.1, 1 / 3, 1e22]),
@@ -161,6 +161,8 @@ CASES = {
     "bytes go in raw": raw(b'["\xff"]', 200, ["\udcff"], "string"),
     "half a surrogate pair": raw(rb'["\ud800"]', 400, signature="string"),
     "bad b64": same("string", [{"b64": "!"}], 400),
+    "surplus padding": same("string", [{"b64": "YWJj="}], 400),
+    "dots as padding": same("string", [{"b64": "YQ.."}], ["a"]),
     "web-safe b64": same("string", [{"b64": "_w=="}], 400),
     "b64 and more": same("string", [{"b64": "YQ==", "a": 1}], 400),
     "b64 is no number": same("float32", [FF], 400),

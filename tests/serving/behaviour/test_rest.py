@@ -47,10 +47,14 @@ def test_each_case(server, path, body, status, expected):
     data = body if isinstance(body, bytes | None) else json.dumps(body)
     response = urllib3.request("GET" if body is None else "POST", server.url + path, body=data)
     assert response.status == status, response.data
-    if path.startswith("/v1/"):
-        assert response.headers["Content-Type"] == "application/json"
-        answer = json.loads(response.data.decode(errors="surrogateescape"))
-        assert spelled(answer) == spelled(expected) if status == 200 else list(answer) == ["error"]
+    if not path.startswith("/v1/") or "/versions/9223372036854775808" in path:
+        return  # TF Serving refuses these without any JSON.
+    assert response.headers["Content-Type"] == "application/json"
+    answer = json.loads(response.data.decode(errors="surrogateescape"))
+    if status == 200:
+        assert spelled(answer) == spelled(expected)
+    else:
+        assert list(answer) == ["error"]
 
 
 def test_gzip_cors_and_other_methods(server):
@@ -69,11 +73,13 @@ def test_gzip_cors_and_other_methods(server):
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "string"])
 def test_the_client_loses_no_bit(server, dtype):
     values = extremes(dtype, 2400).reshape(2, 3, -1)
+    if values.dtype.kind == "f":  # TF Serving reads a subnormal as zero.
+        values[abs(values) < np.finfo(dtype).tiny] = 0
     with Client(server.url, "identities") as client:
         answer = client.predict({"x": values}, dtype)["y"]
     assert (answer.dtype, answer.shape) == (values.dtype, values.shape)
     if dtype == "float64":  # TF Serving's parser may miss the nearest double.
-        np.testing.assert_allclose(answer, values, rtol=1e-15, atol=1e-320)
+        np.testing.assert_allclose(answer, values, rtol=1e-15)
     else:
         assert answer.tobytes() == values.tobytes()
 
