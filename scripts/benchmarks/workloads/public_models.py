@@ -70,6 +70,17 @@ def _sentiment(folder: Path) -> None:
     _save(model, serve, folder)
 
 
+def _cross_encoder(folder: Path) -> None:
+    model = _from_hub("TFAutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2")
+    names = ("input_ids", "attention_mask", "token_type_ids")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 256], tf.int32, name) for name in names])
+    def serve(input_ids, attention_mask, token_type_ids):
+        return {"logits": model(input_ids, attention_mask, token_type_ids).logits}
+
+    _save(model, serve, folder)
+
+
 def _save(model: keras.Model, serve: object, folder: Path) -> None:
     holder = tf.Module()
     holder.weights = list(model.weights)
@@ -157,6 +168,7 @@ _NEED_TENSORFLOW_2_15 = {
     "minilm": _minilm,
     "distilgpt2": _distilgpt2,
     "distilbert-sst2": _sentiment,
+    "cross-encoder": _cross_encoder,
     "text-estimator": _text_estimator,
 }
 BUILDERS = _NEED_TENSORFLOW_2_15 | {
