@@ -19,7 +19,8 @@ From = Annotated[
     typer.Option(
         "--from",
         metavar="CHECKPOINT",
-        help="Take variables from a checkpoint prefix, a model folder or a SavedModel. Repeatable.",
+        help="Take variables from a checkpoint prefix, a model folder, a SavedModel or a Keras "
+        "file. Repeatable.",
     ),
 ]
 Map = Annotated[

@@ -21,7 +21,8 @@ MAX_REQUESTS = 100_000
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 250_000
 MAX_STRINGS = 10_000_000
-FORMATS = "Use .npz, .npy, JSON, JSON Lines, CSV or TFRecord."
+BATCH_ROWS = 256  # In each request that is made of records or of a table's rows.
+FORMATS = "Use .npz, .npy, JSON, JSON Lines, CSV, Parquet or TFRecord."
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,11 @@ def _fit_value(name: str, value: Any, slot: Slot) -> Array:
         array.ndim != len(declared)
         or any(size not in (None, got) for size, got in zip(declared, array.shape, strict=True))
     ):
-        raise Misfit(f"input {name!r} has shape {list(array.shape)}, but needs {list(declared)}")
+        problem = f"input {name!r} has shape {list(array.shape)}, but needs {list(declared)}"
+        is_one_row = array.ndim == len(declared) - 1 and all(
+            size in (None, got) for size, got in zip(declared[1:], array.shape, strict=True)
+        )
+        raise Misfit(f"{problem}, so batch it" if is_one_row else problem)
     return array
 
 

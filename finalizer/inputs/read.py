@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -28,14 +30,32 @@ from finalizer.inputs.fitting import (
 from finalizer.inputs.formats.arrays import read_npy, read_npz
 from finalizer.inputs.formats.csv_table import table_request
 from finalizer.inputs.formats.json_requests import json_requests
+from finalizer.inputs.formats.parquet import is_parquet, parquet_requests
 from finalizer.inputs.formats.tfrecord import is_records, record_requests
 from finalizer.inputs.python_values import python_requests
 from finalizer.runtime.meta_graph import Signature
 from finalizer.runtime.session import Arrays, error_text
 from finalizer.storage.files import as_path, is_local, refuse_dangling_link
 
+Requests = dict[str, list[Arrays]]
+# Each reading so far: the inputs, the targets, and the requests that they made.
+_readings: ContextVar[list[tuple[Any, Mapping[str, Target], Requests]] | None] = ContextVar(
+    "readings", default=None
+)
 
-def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> dict[str, list[Arrays]]:
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """All steps of one call get the same requests, even from a shuffled dataset, and warn once."""
+    outer = _readings.get()
+    token = _readings.set([] if outer is None else outer)
+    try:
+        yield
+    finally:
+        _readings.reset(token)
+
+
+def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> Requests:
     """The requests in a file or in Python values, by signature name, cast to that signature.
 
     Requests that name no signature go to every signature that they fit.
@@ -43,9 +63,19 @@ def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> dict[str, l
     if inputs is None:
         return {}
     targets = {name: _target(signature) for name, signature in signatures.items()}
+    readings = _readings.get()
+    found = next((made for i, t, made in readings or () if i is inputs and t == targets), None)
+    if found is None:
+        found = fit_requests(_read(inputs, targets), targets)
+        if readings is not None:
+            readings.append((inputs, targets, found))
+    return {name: list(map(dict, requests)) for name, requests in found.items()}
+
+
+def _read(inputs: Any, targets: Mapping[str, Target]) -> list[RawRequest]:
     if isinstance(inputs, str | os.PathLike):
-        return fit_requests(_read_file(os.fsdecode(inputs), targets), targets)
-    return fit_requests(python_requests(inputs), targets)
+        return _read_file(os.fsdecode(inputs), targets)
+    return python_requests(inputs, targets)
 
 
 def _target(signature: Signature) -> Target:
@@ -64,13 +94,15 @@ def _read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
         raise InputError(f"{path} is empty. Put at least one request in it.")
     if is_records(content):
         return record_requests(path, content)
+    if is_parquet(content):
+        return parquet_requests(path, content, targets.values())
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         return [RawRequest(path, read_npy(path, content))]
     if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return [RawRequest(path, read_npz(path, content))]
     if content.startswith(b"\x80") or name.endswith((".pkl", ".pickle")):
         raise InputError(f"{path} is a pickle, which is never loaded: it can run code. {FORMATS}")
-    if name.endswith((".npy", ".npz", ".tfrecord", ".tfrecords")):
+    if name.endswith((".npy", ".npz", ".parquet", ".tfrecord", ".tfrecords")):
         raise InputError(f"{path} is damaged, or its extension is wrong. {FORMATS}")
     text = _text(path, content)
     is_table = name.endswith((".csv", ".tsv")) or not re.match(r"\s*[\[{]", text)

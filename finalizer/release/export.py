@@ -6,6 +6,7 @@ import os
 
 from finalizer.base.progress import log
 from finalizer.base.units import size_text
+from finalizer.inputs.read import reading_once
 from finalizer.release.build import build_and_check, relabelled
 from finalizer.release.options.shared import ExportOptions
 from finalizer.release.publishing.landing import Landing
@@ -17,6 +18,7 @@ from finalizer.storage.versioning.version_record import VersionRecord
 from finalizer.storage.versioning.versions import check_export_base
 
 
+@reading_once()
 def finalize_and_publish(
     source: PathLike,
     export_base: PathLike,

@@ -9,6 +9,9 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.options import takes
+from finalizer.check.options import CheckOptions
+from finalizer.check.reference.originals import original_of
+from finalizer.check.run import Checker
 from finalizer.release.build import (
     FinalizeReport,
     build_and_check,
@@ -16,6 +19,7 @@ from finalizer.release.build import (
     relabelled,
     report_of,
 )
+from finalizer.release.mlflow_folders import describe_result
 from finalizer.release.options.commands import FinalizeArguments, InspectArguments
 from finalizer.release.refresh.source import Refresh, refreshed
 from finalizer.rewrite.options import RewriteOptions
@@ -74,14 +78,18 @@ def finalize(given: FinalizeArguments) -> FinalizeReport:
     with files.staging_folder(parent, target) as staging:
         staged = os.path.join(staging, "model")
         with refreshed(model, refresh, staging, reference) as new:
+            if refresh and given.checks and original_of(model.folder):
+                # The Keras model lacks the replacements, so it can vouch only for its export.
+                Checker(None, given.to(CheckOptions, inputs=None)).check(model.folder)
             report, _ = build_and_check(new.model, staged, options, given.checks, label=target)
+        notes = new.notes + report.notes + describe_result(model, staged)
         if report.check:
             record_check(staged, report.check.verdict, report.check.runtimes)
         try:
             files.move_into_place(staged, target)
         except FileExistsError:
             raise _taken(target) from None
-    report = dataclasses.replace(report, replaced=new.replaced, notes=new.notes + report.notes)
+    report = dataclasses.replace(report, replaced=new.replaced, notes=notes)
     return relabelled(report, model.folder, target, reference)
 
 

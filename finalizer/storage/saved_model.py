@@ -80,6 +80,11 @@ def is_saved_model(folder: str) -> bool:
     return any(tf.io.gfile.exists(os.path.join(folder, name)) for name in GRAPH_FILES)
 
 
+def is_keras_file(path: str) -> bool:
+    is_named = path.lower().endswith((".keras", ".h5", ".hdf5"))
+    return is_named and tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path)
+
+
 def read_proto(folder: str) -> Any:
     if not tf.io.gfile.isdir(folder) or not is_saved_model(folder):
         refuse_dangling_link(os.path.join(folder, GRAPH_FILES[0]))
@@ -118,12 +123,9 @@ def _what_it_is_instead(path: str) -> str:
     if gfile.exists(f"{path}.index") or path.endswith(".index") or ".data-0" in path[-20:]:
         return f"{path} is a checkpoint, {export_checkpoint}"
     if not gfile.exists(path):
-        return f"{path} does not exist. Pass the folder that holds saved_model.pb."
-    if path.lower().endswith((".keras", ".h5", ".hdf5")):
-        return (
-            f"{path} is a Keras file, not a SavedModel. Export it first: "
-            f"finalizer.export_model(keras.models.load_model({path!r}), 'models/name')."
-        )
+        return f"{path} does not exist. Pass the folder that holds saved_model.pb, or a Keras file."
+    if is_keras_file(path):
+        return f"{path} is a Keras file, not a SavedModel. `finalizer finalize` makes one of it."
     if not gfile.isdir(path):
         if os.path.basename(path) in GRAPH_FILES:
             return f"{path} is a file. Pass its folder: {os.path.dirname(path) or '.'}"
@@ -135,6 +137,8 @@ def _what_it_is_instead(path: str) -> str:
     if versions:
         newest = os.path.join(path, max(versions, key=int))
         return f"{path} is a folder of versions. Pass one of them; the newest is {newest}"
+    if "config.json" in children and "model.weights.h5" in children:
+        return f"{path} is an unzipped Keras model. Load it, and save it as a .keras file."
     if any(name == "checkpoint" or name.endswith(".index") for name in children):
         return f"{path} is a checkpoint folder, {export_checkpoint}"
     return f"{path} is not a SavedModel: it has no saved_model.pb. Pass the folder that holds one."

@@ -11,7 +11,7 @@ import tensorflow as tf
 from finalizer.base.errors import InputError
 from finalizer.base.options import option
 from finalizer.base.progress import log
-from finalizer.inputs.python_values import python_requests
+from finalizer.inputs.python_values import checked_groups
 from finalizer.release.options.shared import ExportOptions
 from finalizer.serving.servers import choose_servers
 from finalizer.storage.files import PathLike, as_path
@@ -25,7 +25,7 @@ class ExporterOptions(ExportOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.verify and not isinstance(self.inputs, str | os.PathLike | None):
-            python_requests(self.inputs)
+            checked_groups(self.inputs)
         object.__setattr__(self, "assets_extra", self.extra_files())
 
     def require_server_and_inputs(self) -> None:

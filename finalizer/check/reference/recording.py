@@ -18,6 +18,7 @@ from finalizer.base.progress import track
 from finalizer.check.answers import Answer, AnswerStore
 from finalizer.check.reference import variants, variation
 from finalizer.check.reference.ancestry import ancestries
+from finalizer.check.reference.originals import Original, ask_again, asking, original_of
 from finalizer.check.reference.probing import SignatureProbe, same_requests
 from finalizer.check.reference.requesting import probe_signatures
 from finalizer.check.reference.twins import find_twins
@@ -79,16 +80,21 @@ def record(
         name: _new_probe(reference, signature, name in writers)
         for name, signature in signatures_of(reference.meta_graph).items()
     }
+    keras_model = original_of(reference.folder)
     if any(probe.writes_state for probe in probes.values()):
         _run_probes(reference, list(probes.values()), given)
-        return Recording(probes, _record_stateful(reference, probes))
+        calls = _record_stateful(reference, probes)
+        return Recording(probes, _asked_again(keras_model, probes, calls) if keras_model else calls)
     twins = {
         name: original
         for name, original in find_twins(reference.meta_graph).items()
         if same_requests(given.get(name, []), given.get(original, []))
     }
     given = {name: requests for name, requests in given.items() if name not in twins}
-    _run_probes(reference, [probes[name] for name in probes if name not in twins], given)
+    _run_probes(reference, distinct := [probes[n] for n in probes if n not in twins], given)
+    if keras_model:
+        for probe in distinct:
+            ask_again(keras_model, probe, _smallest_request(probe))
     for name, original in twins.items():
         probes[name] = dataclasses.replace(probes[original], signature=probes[name].signature)
     calls = [call for probe in probes.values() for call in _calls_of(probe)]
@@ -133,12 +139,16 @@ def _calls_of(probe: SignatureProbe) -> list[Call]:
     if method and calls and not by_method:
         note = f"Checked over Predict only: the {method.title()} API cannot carry its tensors."
         probe.notes = list(dict.fromkeys([*probe.notes, note]))
-    smallest = min(probe.requests, key=variation.request_size, default={})
+    smallest = _smallest_request(probe)
     repeats = [
         Call(probe.name, smallest, answer, is_repeat=True, position=position)
         for position, answer in enumerate([] if probe.twin_of else probe.samples)
     ]
     return calls + by_method + repeats
+
+
+def _smallest_request(probe: SignatureProbe) -> Arrays:
+    return min(probe.requests, key=variation.request_size, default={})
 
 
 def _fits(method: str, call: Call) -> bool:
@@ -180,6 +190,16 @@ def _record_stateful(reference: SavedModel, probes: Mapping[str, SignatureProbe]
     return [
         dataclasses.replace(call, expected=answer, position=position)
         for position, (call, answer) in enumerate(zip(sequence, answers, strict=True))
+    ]
+
+
+def _asked_again(
+    original: Original, probes: Mapping[str, SignatureProbe], calls: list[Call]
+) -> list[Call]:
+    ask = asking(original, list(probes.values()))
+    return [
+        dataclasses.replace(c, expected=c.expected and ask(c.signature, c.inputs, c.expected))
+        for c in calls
     ]
 
 

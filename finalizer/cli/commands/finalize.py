@@ -13,7 +13,7 @@ from finalizer.release.options.commands import FinalizeArguments
 
 @command(FinalizeArguments, ThresholdOptions, ImportOption, AllOption)
 def finalize(call: Call, checkpoints: sources.From = None, maps: sources.Map = None) -> None:
-    """Constant-fold and rewrite a SavedModel, and check the result.
+    """Constant-fold and rewrite a model, and check the result.
 
     The thresholds limit the accuracy that --tables and --products may lose.
     """

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from finalizer.base.errors import InputError
-from finalizer.cli.common import Call, command
+from finalizer.cli.common import Call, ImportOption, command
 from finalizer.cli.sources import options_in, parse_sources
 from finalizer.release.options.replacing import GraftArguments
 
@@ -17,7 +17,7 @@ CONTEXT_SETTINGS = {"ignore_unknown_options": True}
 _USAGE = "MODEL_DIR [--from CHECKPOINT --map SOURCE=TARGET ...]..."
 
 
-@command(GraftArguments)
+@command(GraftArguments, ImportOption)
 def graft(
     call: Call,
     arguments: Annotated[
@@ -32,12 +32,12 @@ def graft(
     Writes a new latest checkpoint in MODEL_DIR, and keeps a copy of the old one.
 
     \b
-    --from CHECKPOINT    Take variables from a checkpoint prefix, a model folder
-                         or a SavedModel. Repeatable.
+    --from CHECKPOINT    Take variables from a checkpoint prefix, a model folder,
+                         a SavedModel or a Keras file. Repeatable.
     --map SOURCE=TARGET  Load this scope or variable of the preceding --from into
                          TARGET. An empty side means the whole model. Repeatable.
     """
-    from finalizer.release.grafting import graft_checkpoint
+    from finalizer.training.sources.functions import graft_checkpoint
 
     folder, sources = _model_dir(arguments), parse_sources(arguments)
     report = graft_checkpoint(GraftArguments(folder, sources, **call.given(GraftArguments)))

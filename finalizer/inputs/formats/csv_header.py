@@ -127,7 +127,7 @@ def _as_header(row: Row, delimiter: str, targets: Collection[Target]) -> Header:
     names, filled = [cell.strip(" ") for cell in cells[:width]], _filled(cells)
     known, is_complete, is_text = 0, False, False
     for target in targets:
-        keys = [column[0] for name in filled if (column := _column(name, target))]
+        keys = [column[0] for name in filled if (column := column_of(name, target))]
         known = max(known, len(keys))
         required = {key for key, slot in target.items() if not slot.has_default}
         is_complete |= bool(keys) and required.issubset(keys)
@@ -144,7 +144,7 @@ def _has_number(cells: list[str]) -> bool:
     return any(map(_NUMERIC.fullmatch, _filled(cells)))
 
 
-def _column(name: str, target: Target) -> tuple[str, int | None] | None:
+def column_of(name: str, target: Target) -> tuple[str, int | None] | None:
     """The input that a column belongs to, and its number in `x_0`, `x1` or `x[2]`."""
     if (key := matching_name(name, target)) is not None:
         return key, None
@@ -158,7 +158,7 @@ def columns_of(names: list[str], target: Target) -> dict[str, list[int]]:
     """The indexes of each input's columns, in the order of its elements."""
     found: dict[str, dict[int | None, int]] = {}
     for index, name in enumerate(names):
-        if column := _column(name, target):
+        if column := column_of(name, target):
             key, number = column
             numbers = found.setdefault(key, {})
             if numbers and (number is None or number in numbers or None in numbers):
@@ -189,7 +189,7 @@ def row_size(slot: Slot) -> int | None:
 
 def warn_of_names(path: str, header: Header, targets: Collection[Target]) -> None:
     names = _filled(header.names)
-    unused = [name for name in names if not any(_column(name, target) for target in targets)]
+    unused = [name for name in names if not any(column_of(name, target) for target in targets)]
     if 0 < len(unused) < len(names):
         log.warning("%s: no input is named %s, so that column is ignored.", path, ", ".join(unused))
     elif unused and header.is_text:

@@ -132,7 +132,7 @@ class _Table:
                 with _rows_from(start):
                     parts[key].append(cast(key, mark.plain(own) if key in numeric else own, dtype))
         values = {key: np.concatenate(parts.pop(key)) for key in columns}
-        return {k: v if k in listed else _shaped(k, target[k], v) for k, v in values.items()}
+        return {k: v if k in listed else shaped(k, target[k], v) for k, v in values.items()}
 
     def _cells(self) -> Iterator[tuple[int, Cells]]:
         """Each block, after the index of its first row."""
@@ -178,7 +178,7 @@ def _json_cell(key: str, cell: str, row: int) -> Any:
         raise Misfit(f"input {key!r} has {cell[:60]!r}, not a JSON list", row=row) from None
 
 
-def _shaped(key: str, slot: Slot, table: NDArray[Any]) -> Any:
+def shaped(key: str, slot: Slot, table: NDArray[Any]) -> Any:
     width = table.shape[1]
     if slot.shape is None:
         return table[:, 0] if width == 1 else table

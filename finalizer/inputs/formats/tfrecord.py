@@ -16,6 +16,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
 from finalizer.inputs.fitting import (
+    BATCH_ROWS,
     MAX_BYTES,
     MAX_REQUESTS,
     MAX_ROWS,
@@ -25,8 +26,6 @@ from finalizer.inputs.fitting import (
     refuse_more,
 )
 from finalizer.serving.protocol.codec import decode
-
-_BATCH = 256
 
 
 def is_records(content: bytes) -> bool:
@@ -48,8 +47,8 @@ def record_requests(path: str, content: bytes) -> list[RawRequest]:
         return [_from_log(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     examples = [_example(f"{path}, record {n}", record) for n, record in enumerate(records, 1)]
     requests = []
-    for start in range(0, len(records), _BATCH):
-        batch = slice(start, start + _BATCH)
+    for start in range(0, len(records), BATCH_ROWS):
+        batch = slice(start, start + BATCH_ROWS)
         rows = [f"record {number + 1}" for number in range(len(records))[batch]]
         values = functools.partial(_example_batch, records[batch], examples[batch])
         requests.append(RawRequest(path, values, None, rows.__getitem__))

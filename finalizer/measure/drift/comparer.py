@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from finalizer.base.arguments import Names, as_names
-from finalizer.base.errors import InputError, MismatchError
+from finalizer.base.errors import InputError, MismatchError, RequestError
 from finalizer.base.progress import track
 from finalizer.check.compare.arrays import is_inexact
 from finalizer.check.reference.ancestry import TOP_K_OPS
+from finalizer.check.reference.originals import original_of
+from finalizer.check.reference.twins import find_twins
 from finalizer.check.reference.variants import unpinned
 from finalizer.check.thresholds import EVERY_OUTPUT, OPTION_OF, Thresholds, flag_of
 from finalizer.graph.dataflow import Dataflow
 from finalizer.measure.drift.interface import breaking_changes
 from finalizer.measure.drift.kinds import as_rows, kind_of
 from finalizer.measure.drift.outputs import ReferenceOutput, sources_of
+from finalizer.measure.drift.repeats import drop_repeats
 from finalizer.measure.drift.report import CompareReport, OutputComparison
 from finalizer.measure.requests import generated_requests, given_requests, requests_for_any
 from finalizer.runtime.effects import is_random, writing_signatures
@@ -48,7 +52,10 @@ class Comparer:
         model = unpinned(open_saved_model(reference, tags))
         self._reference, self._tags, self._is_gate = model.folder, tags, bool(thresholds)
         self._inputs = "generated" if inputs is None else "given"
-        self._signatures = signatures_of(model.meta_graph)
+        self._signatures, self._twins = (
+            signatures_of(model.meta_graph),
+            find_twins(model.meta_graph),
+        )
         names = as_names(signatures, "signatures")
         _check_names(self._signatures, thresholds)
         if inputs is None:
@@ -100,6 +107,7 @@ class Comparer:
             labels = (f"{name}/{key}" for name, each in theirs.items() for key in each.outputs)
             report.ungated = [each for each in labels if each not in gated]
             report.verdict = "failed" if report.problems or report.failures else "passed"
+        drop_repeats(report, self._twins)
         return report
 
     def _judge(self, name: str, answers: list[Arrays], report: CompareReport) -> None:
@@ -155,11 +163,13 @@ def _answers(model: SavedModel, requests: Answers, title: str) -> tuple[Answers,
     answers: Answers = {name: [] for name in requests}
     refusals: dict[str, str] = {}
     calls = [(name, request) for name, each in requests.items() for request in each]
-    with model.load() as session:
+    if original := original_of(model.folder):
+        original.reset()
+    with contextlib.nullcontext(original) if original else model.load() as session:
         for name, request in (call for call in track(calls, title) if call[0] in answers):
             try:
                 answers[name].append(session.run(name, request))
-            except tf.errors.OpError as error:
+            except (tf.errors.OpError, RequestError) as error:
                 number = len(answers.pop(name)) + 1
                 refusals[name] = f"rejects request {number} of {name}: {error_text(error)}"
     return answers, refusals

@@ -52,6 +52,7 @@ class CompareReport(Report):
     `inputs` is "given" or "generated". `problems` fail any gate: a change that would break a
     caller, a collapsed output, a new NaN. `failures` are the thresholds that were missed.
     `ungated` names each "signature/output" that no threshold of a gate applies to.
+    `twins` maps a signature to the one whose rows stand for it, as they would be the same.
     """
 
     model: str
@@ -63,3 +64,4 @@ class CompareReport(Report):
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     ungated: list[str] = field(default_factory=list)
+    twins: dict[str, str] = field(default_factory=dict)

@@ -24,22 +24,21 @@ if TYPE_CHECKING:
     from finalizer.storage.files import PathLike
 
 SWEEP_FOLDER = "serving_settings"
+_MODEL = "A SavedModel's folder, a .keras or .h5 file, or an MLflow model's folder."
 _REFERENCE = (
-    "The SavedModel whose answers are right. Without one, the served model is compared with "
-    "itself in a session."
+    "The model whose answers are right. Without one, a served SavedModel is compared with itself "
+    "in a session, and a Keras file's export with the Keras model."
 )
 
 
 class InspectArguments(InputsOption, PlanOptions, TagsOption):
-    model: PathLike = option("A SavedModel's folder.", kw_only=False, flag="MODEL")
+    model: PathLike = option(_MODEL, kw_only=False, flag="MODEL")
 
 
 class _Folders(Options):
     """As the last base, it puts these before the positional `inputs`."""
 
-    source: PathLike = option(
-        "A SavedModel's folder. It is never changed.", kw_only=False, flag="SOURCE"
-    )
+    source: PathLike = option(f"{_MODEL} It is never changed.", kw_only=False, flag="SOURCE")
     destination: PathLike = option(
         "The folder to write. It must not exist yet, and appears only if the check passes.",
         kw_only=False,
@@ -52,9 +51,7 @@ class FinalizeArguments(BuildOptions, LatencyOption, TagsOption, RefreshOptions,
 
 
 class PublishArguments(VersionOptions, BatchingOption, TagsOption):
-    model: PathLike = option(
-        "The SavedModel to publish. It is never changed.", kw_only=False, flag="MODEL"
-    )
+    model: PathLike = option(f"{_MODEL} It is never changed.", kw_only=False, flag="MODEL")
     export_base: PathLike = option(
         "The folder of numbered versions, which a server gets as --model_base_path.",
         kw_only=False,
@@ -73,7 +70,7 @@ class _Models(Options):
     """As the last base, it puts these before the positional `inputs` and `server`."""
 
     model: PathLike | None = option(
-        "A SavedModel's folder.",
+        _MODEL,
         kw_only=False,
         in_python="None for a running server.",
         in_command="Leave it out with --server HOST:PORT.",
@@ -98,9 +95,9 @@ class VerifyArguments(RunningServerOptions, CheckChoices, BatchingOption, TagsOp
 
 
 class CompareArguments(InputsOption, ThresholdOptions, TagsOption, _Models):
-    model: PathLike = option("The new SavedModel.", kw_only=False, in_python="", in_command="")
+    model: PathLike = option(f"The new model. {_MODEL}", kw_only=False, in_python="", in_command="")
     reference: PathLike = option(
-        "The SavedModel to compare it with, such as the one in service.",
+        "The model to compare it with, such as the one in service.",
         kw_only=False,
         metavar="OTHER",
     )
@@ -116,7 +113,7 @@ class CompareArguments(InputsOption, ThresholdOptions, TagsOption, _Models):
 
 class BenchArguments(BenchOptions, RunningServerOptions, InputsOption, TagsOption, _Models):
     reference: PathLike | None = option(
-        "Another SavedModel, measured in turn with the first to give the speed-up.",
+        "Another model, measured in turn with the first to give the speed-up.",
         default=None,
         kw_only=False,
     )

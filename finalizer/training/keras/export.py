@@ -13,7 +13,7 @@ import tensorflow as tf
 from finalizer.base.options import takes
 from finalizer.base.progress import log
 from finalizer.check.tolerances import checked_tolerances
-from finalizer.inputs.read import read_inputs
+from finalizer.inputs.read import read_inputs, reading_once
 from finalizer.release.export import finalize_and_publish
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.pipeline import rewrite
@@ -92,9 +92,8 @@ class ModelExport:
         )
         if runs_on_jax(model):
             endpoints = through_jax2tf(model, endpoints)
-        with (
-            staging_folder(self._base) if self.writes else tempfile.TemporaryDirectory() as scratch
-        ):
+        place = staging_folder(self._base) if self.writes else tempfile.TemporaryDirectory()
+        with place as scratch, reading_once():
             source = os.path.join(scratch, "source")
             save_plain(model, endpoints, source)
             if self.writes:

@@ -89,7 +89,7 @@ def _first_call(model: Any, batch_spec: Any) -> list[Any]:
     specs = _with_integer_ids(model, _any_batch(shapes))
     log.warning(
         "Keras does not record the dtypes of a subclassed model's inputs. Exporting %s with %s. "
-        "Pass input_signature= to choose.",
+        "Pass input_signature= to an exporter to choose.",
         model.name,
         ", ".join(f"{each.dtype.name}{each.shape.as_list()}" for each in tf.nest.flatten(specs)),
     )

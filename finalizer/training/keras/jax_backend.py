@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.training.keras.jax_inputs import free_sizes
-from finalizer.training.keras.parts import parts_of
+from finalizer.training.keras.parts import state_of
 from finalizer.training.keras.signatures import Endpoint, Exportable
 
 _NOT_IN_A_NAME = re.compile(r"[^\w./-]", re.ASCII)  # Keras on JAX takes any name for a layer.
@@ -25,7 +25,7 @@ _VERSION_SETTING = "jax_export_calling_convention_version"
 
 def through_jax2tf(model: Any, endpoints: Mapping[str, Exportable]) -> dict[str, Exportable]:
     """The same endpoints, reading TensorFlow copies of the model's variables as they are now."""
-    variables = _variables_of(model)
+    variables = state_of(model)
     copies = [
         tf.Variable(each.numpy(), name=_NOT_IN_A_NAME.sub("_", each.path)) for each in variables
     ]
@@ -36,13 +36,6 @@ def through_jax2tf(model: Any, endpoints: Mapping[str, Exportable]) -> dict[str,
         and not isinstance(each.function, tf.types.experimental.GenericFunction)
     }
     return {name: converted.get(id(each), each) for name, each in endpoints.items()}
-
-
-def _variables_of(model: Any) -> list[Any]:
-    """Keras does not list the states of a stateful RNN among the variables."""
-    states = tf.nest.flatten([getattr(part, "states", None) for part in parts_of(model)])
-    found = [*model.variables, *(each for each in states if isinstance(each, tf.keras.Variable))]
-    return list({id(each): each for each in found}.values())
 
 
 def _converted(endpoint: Endpoint, variables: list[Any], copies: list[tf.Variable]) -> Endpoint:

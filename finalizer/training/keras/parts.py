@@ -58,6 +58,14 @@ def parts_of(model: object, *, stop_at: tuple[type, ...] = ()) -> list[Any]:
     return parts
 
 
+def state_of(model: Any) -> list[Any]:
+    """A Keras model's variables. Keras does not list the states of a stateful RNN among them."""
+    states = tf.nest.flatten([getattr(part, "states", None) for part in parts_of(model)])
+    kind = tf.keras.Variable if IS_KERAS_3 else tf.Variable
+    found = [*model.variables, *(each for each in states if isinstance(each, kind))]
+    return list({id(each): each for each in found}.values())
+
+
 def _is_optimizer(value: object) -> bool:
     """Keras 2 has two families of them, with no common base."""
     return hasattr(type(value), "apply_gradients") and not isinstance(value, tf.Module)

@@ -69,7 +69,7 @@ class _Holder:
 
 def _signature_function(name: str, endpoint: Endpoint, holder: _Holder) -> Any:
     """A function of flat, named inputs and outputs, which the save will trace."""
-    inputs = _named_inputs(name, endpoint)
+    inputs = named_inputs(name, endpoint)
 
     @tf.function
     def call(*arguments: Any) -> Any:
@@ -87,7 +87,7 @@ def _signature_function(name: str, endpoint: Endpoint, holder: _Holder) -> Any:
                 f"give the right ones with input_signature= or signatures=.\n{error}"
             ) from error
         holder.hold_captures(tf.compat.v1.get_default_graph())
-        return _named_outputs(name, outputs)
+        return named_outputs(name, outputs)
 
     # A sparse or ragged input takes its name from the parameter, and so does a default value.
     defaults = {p.name: p.default for p in endpoint.parameters if tf.is_tensor(p.default)}
@@ -104,7 +104,7 @@ def _signature_function(name: str, endpoint: Endpoint, holder: _Holder) -> Any:
     return tf.function(serve, input_signature=list(inputs.values()), autograph=False)
 
 
-def _named_inputs(name: str, endpoint: Endpoint) -> dict[str, Any]:
+def named_inputs(name: str, endpoint: Endpoint) -> dict[str, Any]:
     """An input is called after its Input or spec, else its dict key, else its parameter."""
     inputs, declared = {}, iter(endpoint.names)
     for index, argument in enumerate(endpoint.specs):
@@ -124,7 +124,7 @@ def _named_inputs(name: str, endpoint: Endpoint) -> dict[str, Any]:
     return inputs
 
 
-def _named_outputs(name: str, result: Any) -> dict[str, Any]:
+def named_outputs(name: str, result: Any) -> dict[str, Any]:
     """A dict keeps its keys. Anything else gives output_0, output_1 and so on."""
     if hasattr(result, "_asdict"):
         result = result._asdict()

@@ -1,0 +1,1 @@
+"""Keras files and MLflow folders, wherever a SavedModel is taken."""
