@@ -13,6 +13,8 @@ class FinalizerError(Exception):
     def __init__(self, message: str, *, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report
+        # Where `report` is one step's, the fields of the whole command's that are known.
+        self.progress: dict[str, object] = {}
 
 
 class InputError(FinalizerError):

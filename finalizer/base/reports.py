@@ -15,24 +15,25 @@ class Report:
     format_version: ClassVar[int] = 1
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(self)
+        return plain(self)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """In the types that JSON has."""
     if dataclasses.is_dataclass(value):
         is_report = isinstance(value, Report)
         header = {"format_version": Report.format_version} if is_report else {}
         fields = [field.name for field in dataclasses.fields(value) if field.repr]
-        return header | {name: _plain(getattr(value, name)) for name in fields}
+        return header | {name: plain(getattr(value, name)) for name in fields}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no number for these.
     return value

@@ -5,23 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-import tensorflow as tf
-
 from finalizer.base.errors import InputError
-from finalizer.storage import scratch
+from finalizer.storage import gfile, scratch
+from finalizer.storage.gfile import is_local as is_local
 from finalizer.storage.write_errors import naming_a_full_disk, shown_as, writing_in
 
 PathLike = str | os.PathLike[str]
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 PATTERN_CHARACTERS = {"[", "\\"} - {os.sep}  # A path with * or ? still matches itself.
-_CHUNK_BYTES = 16 << 20
 _NAME_BYTES, _PATH_BYTES = 255, 4095
 
 
@@ -33,7 +30,7 @@ def as_path(path: PathLike | bytes) -> str:
     _check_name(text)
     if not is_local(text):
         scheme = text.partition("://")[0]
-        if scheme not in tf.io.gfile.get_registered_schemes():
+        if scheme not in gfile.remote().get_registered_schemes():
             raise InputError(
                 f"{text}: this TensorFlow has no file system for {scheme}://. Use a local path, "
                 "or first import a package that adds one, such as tensorflow_io."
@@ -66,8 +63,8 @@ def _check_name(path: str) -> None:
         )
 
 
-def is_local(path: str) -> bool:
-    return "://" not in path
+def has_graph(folder: str) -> bool:
+    return any(gfile.exists(os.path.join(folder, name)) for name in GRAPH_FILES)
 
 
 def refuse_dangling_link(path: str) -> None:
@@ -94,7 +91,7 @@ def check_destination(path: str) -> None:
 
 def list_folder(folder: str) -> list[str]:
     """The names in a folder, sorted. `tf.io.gfile` fails if any is not UTF-8."""
-    entries = os.listdir(folder) if is_local(folder) else tf.io.gfile.listdir(folder)
+    entries = os.listdir(folder) if is_local(folder) else gfile.remote().listdir(folder)
     return sorted({entry.strip("/").partition("/")[0] for entry in entries} - {""})
 
 
@@ -115,38 +112,33 @@ def _files_below(folder: str, above: tuple[str, ...]) -> Iterator[str]:
         ) from error
     for path in (os.path.join(folder, name) for name in names):
         _check_name(path)
-        if tf.io.gfile.isdir(path):
+        if gfile.isdir(path):
             yield from _files_below(path, (*above, real))
-        elif tf.io.gfile.exists(path):  # Some stores list by prefix.
+        elif gfile.exists(path):  # Some stores list by prefix.
             yield path
         else:
             refuse_dangling_link(path)
 
 
 def folder_bytes(folder: str) -> int:
-    return sum(tf.io.gfile.stat(os.path.join(folder, name)).length for name in list_files(folder))
+    return sum(gfile.size(os.path.join(folder, name)) for name in list_files(folder))
 
 
 def copy_folder(source: str, destination: str, names: Iterable[str] | None = None) -> None:
     """Copies with the graph file last: until then, no loader takes the folder for a model."""
-    tf.io.gfile.makedirs(destination)
+    gfile.makedirs(destination)
     for name in list_files(source) if names is None else names:
         original, copy = os.path.join(source, name), os.path.join(destination, name)
-        tf.io.gfile.makedirs(os.path.dirname(copy))
-        tf.io.gfile.copy(original, copy)
-        if is_local(destination):
-            # Windows can neither flush nor delete a copy that stayed read-only.
-            os.chmod(copy, os.stat(copy).st_mode | stat.S_IWUSR)
-        elif not _same_bytes(original, copy):
+        gfile.makedirs(os.path.dirname(copy))
+        gfile.copy(original, copy)
+        if not is_local(destination) and not _same_bytes(original, copy):
             raise InputError(f"{copy} did not read back as written. Check that store and retry.")
 
 
 def _same_bytes(first: str, second: str) -> bool:
-    with tf.io.gfile.GFile(first, "rb") as one, tf.io.gfile.GFile(second, "rb") as other:
-        while chunk := one.read(_CHUNK_BYTES):
-            if chunk != other.read(len(chunk)):
-                return False
-        return one.size() == other.size()
+    with gfile.opened(second) as other:
+        is_start = all(chunk == other.read(len(chunk)) for chunk in gfile.chunks(first))
+    return is_start and gfile.size(first) == gfile.size(second)
 
 
 def remove_tree(folder: str) -> None:
@@ -156,8 +148,9 @@ def remove_tree(folder: str) -> None:
     """
     folder = _plain(folder)  # With a trailing slash, a link would stand for its target.
     if not is_local(folder):
-        with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.rmtree(folder)
+        store = gfile.remote()
+        with contextlib.suppress(*gfile.errors("NotFoundError")):
+            store.rmtree(folder)
     elif os.path.isdir(folder) and not os.path.islink(folder):
         shutil.rmtree(folder)
     elif os.path.lexists(folder):
@@ -224,14 +217,14 @@ def _remove_if_empty(folders: Iterable[PathLike]) -> None:
 
 def move_into_place(staged: str, destination: str) -> None:
     """Moves a finished local folder to `destination`. Raises FileExistsError if that is taken."""
-    if tf.io.gfile.exists(destination):
+    if gfile.exists(destination):
         raise FileExistsError(destination)
     if not is_local(destination):
         try:
             with writing_in(destination):
                 copy_folder(staged, destination)
         except BaseException:
-            with contextlib.suppress(tf.errors.OpError):
+            with contextlib.suppress(*gfile.failures()):
                 remove_tree(destination)
             raise
         return

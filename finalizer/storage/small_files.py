@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 
-import tensorflow as tf
-
-from finalizer.storage import scratch
+from finalizer.storage import gfile, scratch
 from finalizer.storage.files import flush
 
 
-def write_atomically(path: str, text: str) -> None:
+def write_atomically(path: str, text: str, *, keeps_access: bool = False) -> None:
+    """With `keeps_access`, whoever could read the old file, or a link to it, finds the new one."""
+    is_kept = keeps_access and os.path.exists(path)
+    path = os.path.realpath(path) if is_kept else path
     temporary = os.path.join(os.path.dirname(path), scratch.new_name())
     try:
-        with tf.io.gfile.GFile(temporary, "w") as file:
-            file.write(text)
+        with gfile.opened(temporary, "wb") as file:
+            file.write(text.encode())
         flush(temporary)
-        tf.io.gfile.rename(temporary, path, overwrite=True)
+        if is_kept:
+            _copy_access(path, temporary)
+        gfile.replace(temporary, path)
     finally:
-        with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.remove(temporary)
+        gfile.remove(temporary)
+
+
+def _copy_access(source: str, destination: str) -> None:
+    shutil.copymode(source, destination)
+    old = os.stat(source)
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
+        with contextlib.suppress(PermissionError):
+            os.chown(destination, owner, group)

@@ -11,21 +11,18 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from finalizer.base.errors import FinalizerError, InputError
-from finalizer.runtime.session import error_text
+from finalizer.storage import gfile
 
 # TensorFlow and h5py pass on the system's words, but not its error number.
 _NO_SPACE = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _REFUSED = tuple(map(os.strerror, (errno.EROFS, errno.ENAMETOOLONG, errno.EIO)))
 _CHECKPOINT_PARTS = re.compile(r"_temp_\w{32}[^\s;]*")  # Where `write_checkpoint` stages.
 _FILE_ERRORS = (
-    OSError,
-    tf.errors.NotFoundError,
-    tf.errors.PermissionDeniedError,
-    tf.errors.UnauthenticatedError,
-    tf.errors.UnavailableError,
+    "NotFoundError",
+    "PermissionDeniedError",
+    "UnauthenticatedError",
+    "UnavailableError",
 )
 
 
@@ -53,9 +50,10 @@ def writing_in(folder: str) -> Iterator[None]:
     try:
         with naming_a_full_disk(folder):
             yield
-    except (OSError, tf.errors.OpError) as error:
-        text = _CHECKPOINT_PARTS.sub("", error_text(error)).rstrip(".")
-        if not isinstance(error, _FILE_ERRORS) and not any(each in text for each in _REFUSED):
+    except gfile.failures() as error:
+        text = _CHECKPOINT_PARTS.sub("", _text_of(error)).rstrip(".")
+        is_of_a_file = isinstance(error, (OSError, *gfile.errors(*_FILE_ERRORS)))
+        if not is_of_a_file and not any(each in text for each in _REFUSED):
             raise
         raise InputError(
             f"Nothing was written in {folder}: {text}. Check the path and the permissions."
@@ -74,7 +72,16 @@ def shown_as(scratch: str, label: str) -> Iterator[None]:
         yield
     except FinalizerError as error:
         error.args, error.report = (rename(str(error)),), _renamed(error.report, rename)
+        error.progress = _renamed(error.progress, rename)
         raise
+
+
+def _text_of(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return str(error)
+    from finalizer.runtime.session import error_text
+
+    return error_text(error)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -96,6 +103,8 @@ def _renamed(value: Any, rename: Callable[[str], str]) -> Any:
         return rename(value)
     if isinstance(value, list):
         return [_renamed(item, rename) for item in value]
+    if isinstance(value, dict):
+        return {key: _renamed(item, rename) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init and field.repr]
         return dataclasses.replace(value, **{n: _renamed(getattr(value, n), rename) for n in names})

@@ -11,17 +11,26 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.thresholds import OPTION_OF
 from finalizer.measure.drift.comparer import Comparer
 from finalizer.measure.drift.report import CompareReport
-from finalizer.release.loading import newest_loadable
+from finalizer.release.loading import can_load, newest_loadable
+from finalizer.release.publishing.labels import Labels, stable_version
 from finalizer.storage.saved_model import Tags
+from finalizer.storage.versioning.versions import list_versions
 
 
 class Gate:
     """The comparison of one staged model with the version that it would follow."""
 
     def __init__(
-        self, staged: str, export_base: str, checks: CheckOptions | None, label: str, tags: Tags
+        self,
+        staged: str,
+        export_base: str,
+        checks: CheckOptions | None,
+        label: str,
+        tags: Tags,
+        labels: Labels | None = None,
     ) -> None:
         self._staged, self._base, self._label, self._tags = staged, export_base, label, tags
+        self._labels = labels
         self._checks = checks if checks and checks.gate else None
         self._against: str | None = None
         self.report: CompareReport | None = None
@@ -29,7 +38,7 @@ class Gate:
     def apply(self) -> None:
         """Raises MismatchError if the gate fails."""
         while self._checks:
-            self._against = newest_loadable(self._base)
+            self._against = self._in_service()
             try:
                 self.report = self._compare(self._checks)
                 return
@@ -39,7 +48,7 @@ class Gate:
 
     def is_current(self) -> bool:
         """Whether the version that it compared with is still the one in service."""
-        return not self._checks or newest_loadable(self._base, self._against) == self._against
+        return not self._checks or self._in_service(self._against) == self._against
 
     def record(self) -> dict[str, Any] | None:
         """What the version keeps of it: names and numbers, and no row of any request."""
@@ -61,6 +70,14 @@ class Gate:
             ],
             "ungated": found["ungated"],
         }
+
+    def _in_service(self, known: str | None = None) -> str | None:
+        """Where there are labels, the newest version may be a canary that was turned down."""
+        stable = stable_version(self._base, self._labels)
+        for number, path in list_versions(self._base):
+            if number == stable and (path == known or can_load(path)):
+                return path
+        return newest_loadable(self._base, known)
 
     def _compare(self, checks: CheckOptions) -> CompareReport | None:
         if self._against is None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-import tensorflow as tf
-
 from finalizer.base.errors import InputError
-from finalizer.storage.model_files import fingerprint
-from finalizer.storage.versioning.version_record import VersionRecord, inferred_record, own_record
+from finalizer.storage.versioning.version_record import (
+    VersionRecord,
+    fingerprint_of,
+    inferred_record,
+    own_record,
+)
 from finalizer.storage.versioning.versions import list_versions
 
 
@@ -43,6 +44,14 @@ def entries_of(export_base: str) -> list[Entry]:
     return entries
 
 
+def entry_numbered(base: str, entries: list[Entry], number: object) -> Entry:
+    by_number = {each.number: each for each in entries}
+    if isinstance(number, bool) or not isinstance(number, int) or number not in by_number:
+        numbers = ", ".join(map(str, list(by_number)[-20:]))
+        raise InputError(f"{base} has no version {number!r}. Choose one of: {numbers}.")
+    return by_number[number]
+
+
 def rejected_in(entries: list[Entry]) -> set[int]:
     """The latest rollback lists them all, so retention may delete the earlier ones."""
     rollbacks = [each.record for each in entries if each.record.restores is not None]
@@ -52,17 +61,11 @@ def rejected_in(entries: list[Entry]) -> set[int]:
 def _in_place_of_record(number: int, path: str, earlier: list[Entry]) -> VersionRecord:
     """A copy of an older model was a rollback. Forgetting that would bring the bad model back."""
     record = inferred_record(path, number)
-    files = _fingerprint(path)
-    same = (each for each in reversed(earlier) if files and _fingerprint(each.path) == files)
+    files = fingerprint_of(path)
+    same = (each for each in reversed(earlier) if files and fingerprint_of(each.path) == files)
     if (twin := next(same, None)) is None or twin is earlier[-1]:
         return record
     rejected = sorted((rejected_in(earlier) | {earlier[-1].original}) - {twin.original})
     return dataclasses.replace(
         twin.record, number=number, time=record.time, restores=twin.original, rejected=rejected
     )
-
-
-def _fingerprint(path: str) -> str | None:
-    with contextlib.suppress(InputError, tf.errors.OpError):
-        return fingerprint(path)
-    return None

@@ -9,7 +9,9 @@ from finalizer.base.options import takes
 from finalizer.base.progress import log
 from finalizer.check.run import Checker
 from finalizer.release.options.commands import PublishArguments
-from finalizer.release.publishing.landing import Landing, PublishReport
+from finalizer.release.publishing.labels import Labels
+from finalizer.release.publishing.landing import Landing
+from finalizer.release.publishing.reports import PublishReport
 from finalizer.release.stored_report import clean_copied_report
 from finalizer.runtime.meta_graph import reduced_precision_of
 from finalizer.storage.checkpoint_state import canonical_path
@@ -26,7 +28,8 @@ _LISTED_FILES = 5
 def publish(given: PublishArguments) -> str:
     """Checks a copy of a model, adds warmup requests, and makes it the next version.
 
-    The thresholds are a gate against the version in service, as in `compare`.
+    The thresholds are a gate against the version in service, as in `compare`. With `label`,
+    the version is pinned in `model_config`, and gets the label once servers have loaded it.
 
     Returns:
         The new version's folder.
@@ -34,7 +37,8 @@ def publish(given: PublishArguments) -> str:
     Raises:
         InputError: An argument, the model or the inputs cannot be used.
         CheckError: The check failed or could not be made, so no version appeared. It is a
-            `MismatchError` if the answers differ, or the gate fails.
+            `MismatchError` if the answers differ, or the gate fails. If a server in `wait_for`
+            does not follow, the version stays.
     """
     return publish_and_report(given).version
 
@@ -46,6 +50,11 @@ def publish_and_report(given: PublishArguments) -> PublishReport:
     if contains(source, base):
         raise InputError(f"{base} lies inside the model {source}. Publish to another folder.")
     check_export_base(base)
+    labels = None
+    if given.model_config is not None:
+        labels = Labels(base, given, may_add=given.label is not None)
+        if given.label and not labels.entry.is_new_file:
+            labels.replicas.require_reachable()
     originals = (source,) if reference is None else (source, as_path(reference))
     if contains(source, originals[-1]) and contains(originals[-1], source):
         reference = None
@@ -59,7 +68,9 @@ def publish_and_report(given: PublishArguments) -> PublishReport:
             step=step_of(staged),
             reduced_precision=reduced_precision_of(opened.meta_graph),
         )
-        landing = Landing(base, checks, source, given.keep, given.warmup, tags, originals)
+        landing = Landing(
+            base, checks, source, given.keep, given.warmup, tags, originals, labels, given.label
+        )
         return landing.publish(staged, checked, record)
 
 

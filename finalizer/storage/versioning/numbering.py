@@ -10,11 +10,9 @@ import contextlib
 import json
 import os
 
-import tensorflow as tf
-
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
-from finalizer.runtime.session import error_text
+from finalizer.storage import gfile
 from finalizer.storage.files import is_local
 from finalizer.storage.small_files import write_atomically
 
@@ -29,8 +27,8 @@ def highest_number(base: str) -> int:
         with contextlib.suppress(OSError):
             numbers.append(_parse(os.getxattr(base, ATTRIBUTE), f"{ATTRIBUTE} of {base}"))
     path = _file_beside(base)
-    with contextlib.suppress(tf.errors.OpError), tf.io.gfile.GFile(path, "rb") as file:
-        numbers.append(_parse(file.read(), path))
+    with contextlib.suppress(*gfile.failures()):
+        numbers.append(_parse(gfile.read(path), path))
     return max(numbers)
 
 
@@ -43,12 +41,12 @@ def record_number(base: str, number: int) -> None:
                 return
     try:
         write_atomically(_file_beside(base), record)
-    except (OSError, tf.errors.OpError) as error:
+    except gfile.failures() as error:
         log.warning(
             "Cannot record the version number beside %s (%s). Do not delete the newest version: "
             "its number would be used again. Use `finalizer rollback`.",
             base,
-            error_text(error).rpartition("; ")[2],
+            gfile.cause_of(error),
         )
 
 

@@ -20,6 +20,7 @@ from finalizer.storage.links import holds, places_behind, places_linked_from
 from finalizer.storage.locks import locked
 from finalizer.storage.saved_model import is_saved_model
 from finalizer.storage.versioning import uploads
+from finalizer.storage.versioning.deployments import versions_in_use
 from finalizer.storage.versioning.version_record import own_record
 from finalizer.storage.versioning.versions import (
     PLAIN_FOLDER,
@@ -38,14 +39,15 @@ def remove_old_versions(
         models = list_models(export_base)
         loadable = (number for number, path in reversed(models) if can_load(path))
         oldest_kept = next(islice(loadable, keep - 1, None), None) if len(models) > keep else None
+        with locked(export_base):
+            in_use = versions_in_use(export_base)
+            older = [each for each in models if oldest_kept is not None and each[0] < oldest_kept]
+            old = [path for number, path in older if number not in in_use]
+            needed = _needed_places(export_base, old, spare)
+            _remove_unneeded(old, needed)
+            _remove_unneeded(unused_plain_exports(export_base), needed)
     except InputError as error:
         log.warning("The new version is published, but no old one was removed. %s", error)
-        return
-    old = [path for number, path in models if oldest_kept is not None and number < oldest_kept]
-    with locked(export_base):
-        needed = _needed_places(export_base, old, spare)
-        _remove_unneeded(old, needed)
-        _remove_unneeded(unused_plain_exports(export_base), needed)
 
 
 def _needed_places(export_base: str, old: list[str], spare: tuple[str, ...]) -> list[str]:

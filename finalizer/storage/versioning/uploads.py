@@ -12,10 +12,8 @@ import os
 import time
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from finalizer.base.progress import log
-from finalizer.storage import scratch
+from finalizer.storage import gfile, scratch
 from finalizer.storage.files import (
     GRAPH_FILES,
     copy_folder,
@@ -41,7 +39,7 @@ def uploaded(staged: str, export_base: str) -> Iterator[str]:
             copy_folder(staged, hidden)
         yield hidden
     finally:
-        with contextlib.suppress(tf.errors.OpError):
+        with contextlib.suppress(*gfile.failures()):
             remove_tree(hidden)
 
 
@@ -50,16 +48,16 @@ def reveal(hidden: str, destination: str) -> None:
     if is_local(destination):
         move_into_place(hidden, destination)
         return
-    if tf.io.gfile.exists(destination):
+    if gfile.exists(destination):
         raise FileExistsError(destination)
     started = time.monotonic()
     try:
         with writing_in(destination):
             for name in list_files(hidden):
-                tf.io.gfile.makedirs(os.path.dirname(target := os.path.join(destination, name)))
-                tf.io.gfile.rename(os.path.join(hidden, name), target)
+                gfile.makedirs(os.path.dirname(target := os.path.join(destination, name)))
+                gfile.remote().rename(os.path.join(hidden, name), target)
     except BaseException:
-        with contextlib.suppress(tf.errors.OpError):
+        with contextlib.suppress(*gfile.failures()):
             remove_from_store(destination)
         raise
     if time.monotonic() - started > _SERVER_PATIENCE_SECONDS:
@@ -73,6 +71,5 @@ def reveal(hidden: str, destination: str) -> None:
 def remove_from_store(folder: str) -> None:
     """The graph goes first: a server must never find one whose variables are gone."""
     for name in GRAPH_FILES:
-        with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.remove(os.path.join(folder, name))
+        gfile.remove(os.path.join(folder, name))
     remove_tree(folder)

@@ -12,13 +12,10 @@ from datetime import datetime, timezone
 from pathlib import PureWindowsPath
 from typing import Any
 
-import tensorflow as tf
-
 from finalizer.base.errors import InputError
-from finalizer.runtime.session import variables_prefix
-from finalizer.storage.checkpoints import stored_step
+from finalizer.base.imports import import_tensorflow
+from finalizer.storage import gfile
 from finalizer.storage.files import GRAPH_FILES
-from finalizer.storage.model_files import fingerprint
 
 RECORD_FILE = os.path.join("assets.extra", "finalizer_version.json")
 REPORT_FILE = os.path.join("assets.extra", "finalizer_report.json")
@@ -28,7 +25,7 @@ _TYPE_OF = {
     **dict.fromkeys(("number", "step", "restores", "replaces"), int),
     **dict.fromkeys(("time", "source", "check", "plain_export", "fingerprint"), str),
     **dict.fromkeys(("runtimes", "rejected", "reduced_precision"), list),
-    "gate": dict,
+    **dict.fromkeys(("gate", "checksums"), dict),
 }
 
 
@@ -39,7 +36,7 @@ class VersionRecord:
     A rollback is a copy of the version `restores`, made while `replaces` was the newest.
     `rejected` lists the versions that it and the rollbacks before it have left behind.
     `plain_export` names the kept export that the model was made from. `fingerprint` is that of
-    the files that `check` is about.
+    the files that `check` is about. `checksums` are those of files that were found to load.
     """
 
     number: int | None = None
@@ -55,6 +52,7 @@ class VersionRecord:
     plain_export: str | None = None
     fingerprint: str | None = None
     gate: dict[str, Any] | None = None
+    checksums: dict[str, str] | None = None
 
 
 def write_record(staged: str, record: VersionRecord, number: int) -> None:
@@ -65,13 +63,15 @@ def write_record(staged: str, record: VersionRecord, number: int) -> None:
 
 def record_check(staged: str, verdict: str, runtimes: list[str]) -> None:
     """Leaves a passed check in a model that is no version yet, for `publish` to find."""
-    _write(staged, VersionRecord(check=verdict, runtimes=runtimes, fingerprint=fingerprint(staged)))
+    _write(
+        staged, VersionRecord(check=verdict, runtimes=runtimes, fingerprint=fingerprint_of(staged))
+    )
 
 
 def earlier_check(model: str, files: str) -> VersionRecord | None:
     """The record of a comparison with a reference, if it was of files with this fingerprint."""
     with contextlib.suppress(InputError):
-        stored = _stored_record(model)
+        stored = stored_record(model)
         if stored and stored.fingerprint == files and stored.check not in (NOT_CHECKED, "serves"):
             return stored
     return None
@@ -89,7 +89,7 @@ def runtime_name(runtime: str) -> str:
 
 def own_record(version: str, number: int) -> VersionRecord | None:
     """None if there is none, or if it came along in a copy of another version."""
-    stored = _stored_record(version)
+    stored = stored_record(version)
     return stored if stored and stored.number == number else None
 
 
@@ -101,22 +101,37 @@ def inferred_record(version: str, number: int) -> VersionRecord:
         check, runtimes = (
             (checked["verdict"], checked["runtimes"]) if checked else (NOT_CHECKED, [])
         )
-    with contextlib.suppress(InputError, tf.errors.OpError):
-        if _stored_record(version) and (earlier := earlier_check(version, fingerprint(version))):
+    with contextlib.suppress(InputError):
+        files = stored_record(version) and fingerprint_of(version)
+        if files and (earlier := earlier_check(version, files)):
             check, runtimes = earlier.check, earlier.runtimes
-    graphs = filter(tf.io.gfile.exists, (os.path.join(version, name) for name in GRAPH_FILES))
-    written = max((tf.io.gfile.stat(path).mtime_nsec for path in graphs), default=0)
-    time = _time(written / 1e9) if written else None
+    graphs = filter(gfile.exists, (os.path.join(version, name) for name in GRAPH_FILES))
+    written = max(map(gfile.modified, graphs), default=0)
+    time = _time(written) if written else None
     return VersionRecord(number, time, None, step_of(version), check, runtimes)
+
+
+def fingerprint_of(model: str) -> str | None:
+    """None if its files cannot be read."""
+    import_tensorflow()
+    from finalizer.storage.model_files import fingerprint
+
+    with contextlib.suppress(InputError, *gfile.failures()):
+        return fingerprint(model)
+    return None
 
 
 def step_of(model: str) -> int | None:
     """The training step of a SavedModel, from its variables or from the version that it was."""
+    import_tensorflow()
+    from finalizer.runtime.session import variables_prefix
+    from finalizer.storage.checkpoints import stored_step
+
     with contextlib.suppress(InputError):
         if (step := stored_step(variables_prefix(model))) is not None:
             return step
     with contextlib.suppress(InputError):
-        return (_stored_record(model) or VersionRecord()).step
+        return (stored_record(model) or VersionRecord()).step
     return None
 
 
@@ -124,16 +139,15 @@ def _write(folder: str, record: VersionRecord) -> None:
     source, runtimes = record.source and source_name(record.source), record.runtimes
     record = dataclasses.replace(record, source=source, runtimes=list(map(runtime_name, runtimes)))
     path = os.path.join(folder, RECORD_FILE)
-    tf.io.gfile.makedirs(os.path.dirname(path))
-    with contextlib.suppress(tf.errors.NotFoundError):
-        tf.io.gfile.remove(path)
-    with tf.io.gfile.GFile(path, "w") as file:
+    gfile.makedirs(os.path.dirname(path))
+    gfile.remove(path)
+    with gfile.opened(path, "wb") as file:
         content = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(record)}
-        file.write(json.dumps(content, indent=2))
+        file.write(json.dumps(content, indent=2).encode())
 
 
-def _stored_record(version: str) -> VersionRecord | None:
-    if not tf.io.gfile.exists(path := os.path.join(version, RECORD_FILE)):
+def stored_record(version: str) -> VersionRecord | None:
+    if not gfile.exists(path := os.path.join(version, RECORD_FILE)):
         return None
     content = _read_json(path)
     known = {name: content[name] for name in _TYPE_OF if content.get(name) is not None}
@@ -147,14 +161,13 @@ def _stored_record(version: str) -> VersionRecord | None:
 
 def _read_json(path: str) -> dict[str, Any]:
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            content = json.loads(file.read())
+        content = json.loads(gfile.read(path))
         if content["format_version"] != _FORMAT_VERSION:
             raise InputError(
                 f"Cannot read {path}: format {content['format_version']} is from a newer release. "
                 "Upgrade tf-finalizer."
             )
-    except (ValueError, KeyError, TypeError, RecursionError, tf.errors.OpError) as error:
+    except gfile.failures(ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"Cannot read {path}, which is damaged ({error}). Delete it.") from error
     return content
 

@@ -14,18 +14,18 @@ import uuid
 from collections.abc import Iterator
 from pathlib import PurePath
 
-import tensorflow as tf
-
 from finalizer.base.errors import InputError
+from finalizer.storage import gfile
 from finalizer.storage.files import (
     PathLike,
     as_path,
     check_destination,
+    has_graph,
     is_local,
     list_folder,
+    refuse_dangling_link,
     remove_tree,
 )
-from finalizer.storage.saved_model import is_saved_model
 from finalizer.storage.versioning.numbering import highest_number, record_number
 from finalizer.storage.versioning.uploads import reveal
 from finalizer.storage.versioning.version_record import VersionRecord, own_record, write_record
@@ -39,18 +39,18 @@ _PLAIN_NAME = re.compile(r"([0-9]+)-[0-9a-f]{8}")
 
 def list_versions(export_base: str) -> list[tuple[int, str]]:
     """The number and path of everything that a server would take for a version, oldest first."""
-    if not tf.io.gfile.isdir(export_base):
+    if not gfile.isdir(export_base):
         return []
     names = list_folder(export_base)
     numbered = [name for name in names if _NUMBER.fullmatch(name) and int(name) <= _LARGEST]
     found = sorted((int(name), os.path.join(export_base, name)) for name in numbered)
     # A store that lists by prefix shows the folder "ranker2" as the entry "2" of "ranker".
-    return [each for each in found if is_local(export_base) or tf.io.gfile.exists(each[1])]
+    return [each for each in found if is_local(export_base) or gfile.exists(each[1])]
 
 
 def list_models(export_base: str) -> list[tuple[int, str]]:
     """The versions that hold a graph, whether or not the rest is there."""
-    return [each for each in list_versions(export_base) if is_saved_model(each[1])]
+    return [each for each in list_versions(export_base) if has_graph(each[1])]
 
 
 def plain_export_of(version_folder: PathLike) -> str | None:
@@ -62,7 +62,7 @@ def plain_export_of(version_folder: PathLike) -> str | None:
         base, name = os.path.split(version)
         if _NUMBER.fullmatch(name):
             path = _recorded_plain_export(base, int(name), version)
-            if path and is_saved_model(path):
+            if path and has_graph(path):
                 return path
     return None
 
@@ -72,7 +72,7 @@ def unused_plain_exports(export_base: str) -> Iterator[str]:
     versions = list_versions(export_base)
     listed = {_recorded_plain_export(export_base, number, path) for number, path in versions}
     folder = os.path.join(export_base, PLAIN_FOLDER)
-    for name in list_folder(folder) if tf.io.gfile.isdir(folder) else ():
+    for name in list_folder(folder) if gfile.isdir(folder) else ():
         found, path = _PLAIN_NAME.fullmatch(name), os.path.join(folder, name)
         if found and int(found[1]) not in dict(versions) and path not in listed:
             yield path
@@ -87,12 +87,22 @@ def _recorded_plain_export(export_base: str, number: int, version: str) -> str |
     return None
 
 
+def existing_base(export_base: PathLike) -> str:
+    refuse_dangling_link(base := as_path(export_base))
+    if not gfile.isdir(base) or has_graph(base):
+        raise InputError(
+            f"{base} is not a folder of versions. Pass the folder that a server gets as "
+            "--model_base_path."
+        )
+    return base
+
+
 def check_export_base(export_base: str) -> None:
     """Refuses, before any work is done, what could not be published to."""
     check_destination(export_base)
     if is_local(export_base) and os.path.lexists(export_base) and not os.path.isdir(export_base):
         raise InputError(f"{export_base} is a file. Pass the folder that holds the versions.")
-    if is_saved_model(export_base):
+    if has_graph(export_base):
         raise InputError(
             f"{export_base} is a SavedModel itself. Pass the folder that holds the versions, "
             "which a server gets as --model_base_path."
@@ -107,7 +117,7 @@ def add_version(
 
     The caller holds the base's lock. `staged` and `plain_export` are what `uploaded` gave.
     """
-    if not is_saved_model(staged):
+    if not has_graph(staged):
         raise InputError(f"The staged version was deleted from {export_base}. Publish it again.")
     number, kept = _take_number(export_base, highest_number(export_base)), None
     try:
@@ -116,7 +126,7 @@ def add_version(
             name = f"{number}-{uuid.uuid4().hex[:8]}"
             record = dataclasses.replace(record, plain_export=name)
             kept = os.path.join(export_base, PLAIN_FOLDER, name)
-            tf.io.gfile.makedirs(os.path.dirname(kept))
+            gfile.makedirs(os.path.dirname(kept))
             reveal(plain_export, kept)
         while True:
             write_record(staged, record, number)

@@ -8,7 +8,6 @@ import pytest
 
 import finalizer
 from finalizer import InputError, publish, rollback, versions
-from finalizer.release.publishing import history
 from finalizer.storage.versioning.version_record import RECORD_FILE, record_check
 from tests.release.publishing.test_publish import contents, names
 
@@ -133,7 +132,7 @@ def test_a_version_published_meanwhile_stays_the_newest(base, exported, monkeypa
     def rival(_):
         publish(exported("noisy"), base, verify=False)
 
-    monkeypatch.setattr(history, "clean_copied_report", rival)
+    monkeypatch.setattr("finalizer.release.publishing.rollback.clean_copied_report", rival)
     with pytest.raises(InputError, match="changed during the rollback"):
         rollback(base)
     assert (sorted(os.listdir(base)), newest_model(base)) == (["1", "2", "3", "4"], "noisy")

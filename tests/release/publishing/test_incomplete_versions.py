@@ -100,6 +100,7 @@ def test_a_version_that_may_not_be_read_is_not_taken_for_broken(base, models, mo
             raise PermissionError(13, "Permission denied")
 
     monkeypatch.setattr(loading, "_require_access", denied)
+    (base / "2" / RECORD_FILE).unlink()  # It could not be read either.
     assert [each.loadable for each in versions(base).versions] == [True, None]
     with pytest.raises(InputError, match="Cannot tell whether a server can load"):
         publish(models[0], base, **GATE)
