@@ -16,6 +16,7 @@ from finalizer.check.options import (
 )
 from finalizer.measure.speed.options import BenchOptions
 from finalizer.release.options.connection import RunningServerOptions
+from finalizer.release.options.labels import LabelOptions
 from finalizer.release.options.replacing import RefreshOptions
 from finalizer.release.options.shared import KEEP, BuildOptions, TagsOption, VersionOptions
 from finalizer.rewrite.options import PlanOptions
@@ -50,7 +51,7 @@ class FinalizeArguments(BuildOptions, LatencyOption, TagsOption, RefreshOptions,
     inputs: Any = option(default=None, kw_only=False)
 
 
-class PublishArguments(VersionOptions, BatchingOption, TagsOption):
+class PublishArguments(VersionOptions, BatchingOption, TagsOption, LabelOptions):
     model: PathLike = option(f"{_MODEL} It is never changed.", kw_only=False, flag="MODEL")
     export_base: PathLike = option(
         "The folder of numbered versions, which a server gets as --model_base_path.",
