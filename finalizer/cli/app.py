@@ -21,11 +21,12 @@ from finalizer.cli.commands import (
     serve,
     verify,
 )
+from finalizer.cli.group import Commands
 from finalizer.cli.sources import KeepsOrder
-from finalizer.cli.terminal import PrintsText, TextOnly
+from finalizer.cli.terminal import TextOnly
 
 app = typer.Typer(
-    cls=PrintsText,
+    cls=Commands,
     help="Constant-fold and optimise TensorFlow SavedModels, and check the served answers.",
     no_args_is_help=True,
     add_completion=False,
@@ -57,6 +58,7 @@ app.command()(compare.compare)
 app.command()(bench.bench)
 app.command()(publish.publish)
 app.command()(history.versions)
+app.command()(history.promote)
 app.command()(history.rollback)
 app.command(context_settings=serve.CONTEXT_SETTINGS)(serve.serve)
 app.command()(predict.predict)

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
-import json
 import logging
-import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import typer
 
-from finalizer.base.errors import CheckError, FinalizerError, InputError
-from finalizer.base.imports import quick_imports
+from finalizer.base.errors import CheckError, FinalizerError
+from finalizer.base.imports import import_tensorflow, importing_tensorflow_with
 from finalizer.base.options import Options, option
-from finalizer.base.progress import IN_REPORT, QUIET_LOGS, log, tracking_with
+from finalizer.base.progress import IN_REPORT, log, tracking_with
 from finalizer.base.reports import Report
-from finalizer.cli import flags
+from finalizer.cli import flags, json_output
+from finalizer.cli.start_up import import_package, import_quietly, refuse_missing_paths
 from finalizer.cli.terminal import progress_bar
 
 Shown = TypeVar("Shown", bound=Report)
+
+_WITHOUT_TENSORFLOW = ("versions", "promote", "rollback")  # Unless a version or a path needs it.
 
 
 class ImportOption(Options):
@@ -66,7 +65,7 @@ class Call:
 
     def show(self, report: Report, as_text: Callable[[], None]) -> None:
         if self.as_json:
-            typer.echo(report.to_json())
+            json_output.print_report(self.context, report)
         else:
             as_text()
 
@@ -98,18 +97,25 @@ def command(*kinds: type[Options]) -> Callable[[flags.Command], flags.Command]:
 @contextlib.contextmanager
 def running(call: Call) -> Iterator[None]:
     """Wraps the body of a command, which imports the library only once inside."""
-    try:
-        with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
-            _import_tensorflow(call)
-            for package in call.imports:
-                _import_package(package)
-            yield
-    except FinalizerError as error:
-        if call.as_json:
-            report = error.report.to_dict() if error.report else {"format_version": 1}
-            typer.echo(json.dumps({**report, "error": str(error)}, indent=2))
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(error.exit_status) from None
+    name = call.context.command.name or ""
+    importer = functools.partial(
+        import_quietly, may_need_keras=bool(call.imports) or name == "demo"
+    )
+    with contextlib.nullcontext() if call.verbose else importing_tensorflow_with(importer):
+        try:
+            with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
+                if "tensorflow" not in sys.modules:
+                    refuse_missing_paths(call.context.params)
+                if call.imports or name not in _WITHOUT_TENSORFLOW:
+                    import_tensorflow()
+                for package in call.imports:
+                    import_package(package)
+                yield
+        except FinalizerError as error:
+            if call.as_json:
+                json_output.print_failure(call.context, name, error)
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(error.exit_status) from None
 
 
 @contextlib.contextmanager
@@ -138,34 +144,3 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _import_tensorflow(call: Call) -> None:
-    if call.verbose or "tensorflow" in sys.modules:
-        return
-    os.environ.update(QUIET_LOGS)
-    warnings.simplefilter("ignore")
-    may_need_keras = call.imports or call.context.command.name == "demo"
-    importing = contextlib.nullcontext() if may_need_keras else quick_imports()
-    # Some start-up lines are written straight to the descriptor, whatever the log level.
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as sink, importing:
-            os.dup2(sink.fileno(), 2)
-            import tensorflow as tf
-
-            tf.config.list_physical_devices()
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-    tf.get_logger().setLevel(logging.ERROR)
-    logging.getLogger("absl").setLevel(logging.ERROR)
-
-
-def _import_package(package: str) -> None:
-    try:
-        importlib.import_module(package)
-    except (ImportError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot import {package!r}: {error}. Install it beside finalizer, or check the name."
-        ) from error

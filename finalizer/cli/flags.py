@@ -12,6 +12,7 @@ import typer
 
 from finalizer.base.errors import InputError
 from finalizer.base.options import Option, Options
+from finalizer.cli.options_file.reading import FileOptions
 
 Command = Callable[..., None]
 _KEYWORD, _REQUIRED = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.empty
@@ -21,7 +22,9 @@ def with_flags(*kinds: type[Options]) -> Callable[[Command], Command]:
     """For a function of a context, then of any Typer parameters of its own.
 
     `--help` lists those after the flags of the first kind. It reads the others with `given`.
+    Every command also gets the flags that choose an options file.
     """
+    kinds = (*kinds, FileOptions)
 
     def decorate(function: Command) -> Command:
         _, *own = inspect.signature(function, eval_str=True).parameters.values()

@@ -26,9 +26,11 @@ def print_finalize_report(report: FinalizeReport, everything: bool = False) -> N
     for line in latency_lines(report.check) if report.check else ():
         page.write(line)
     write_requested(page, report)
-    _write_cached(page, report)
+    is_brief = report.destination is not None and not everything  # `inspect` says what was left.
+    _write_cached(page, report, is_brief)
     _write_rewrites(page, report)
-    _write_declined(page, report)
+    if not is_brief:
+        _write_declined(page, report)
     if report.declared:
         page.write(f"Declared: {page.listed(report.declared)}")
     if everything:
@@ -62,7 +64,7 @@ def _verdict(report: FinalizeReport) -> str:
     return f"Saves {work}; {sizes}; {report.check.verdict} {place}."
 
 
-def _write_cached(page: Page, report: FinalizeReport) -> None:
+def _write_cached(page: Page, report: FinalizeReport, is_brief: bool) -> None:
     """A tensor that saves next to nothing, such as a rewrite's bias, is only counted."""
     by_gain = sorted(report.cached, key=_gain, reverse=True)
     least = max(1, _NEGLIGIBLE * sum(map(_gain, by_gain)))
@@ -70,7 +72,8 @@ def _write_cached(page: Page, report: FinalizeReport) -> None:
     if not by_gain:
         return
     verb = "Cached" if report.destination else "Would cache"
-    page.write(f"{verb} {_count(len(by_gain), 'tensor')}, {size_text(report.bytes_added)}:")
+    end = "." if is_brief and not gains else ":"
+    page.write(f"{verb} {_count(len(by_gain), 'tensor')}, {size_text(report.bytes_added)}{end}")
     for each in (shown := page.first(gains, _MOST_TENSORS)):
         saved = (
             f"{flops_text(max(0, each.flops_saved))} and {size_text(max(0, each.bytes_read_saved))}"
@@ -84,8 +87,10 @@ def _write_cached(page: Page, report: FinalizeReport) -> None:
     if rest := len(by_gain) - len(shown):
         page.is_cut = True
         small = len(by_gain) - len(gains)
-        parts = {f"and {rest} more": shown, f"{small} save next to nothing": small}
-        page.item("; ".join(text for text, applies in parts.items() if applies))
+        parts = [f"and {rest} more"] if shown else []
+        parts += [f"{small} save next to nothing"] if small and not is_brief else []
+        if parts:
+            page.item("; ".join(parts))
 
 
 def _gain(tensor: CachedTensor) -> int:

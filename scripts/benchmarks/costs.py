@@ -215,10 +215,28 @@ def encoding(_: Path) -> Rows:
     return rows
 
 
-def start_up(_: Path) -> Rows:
-    command = [str(Path(sys.executable).with_name("finalizer")), "--help"]
-    run = functools.partial(subprocess.run, command, check=True, capture_output=True)
-    return [("`finalizer --help`", f"{interleaved({'help': run}, 2).typical()['help']:.2f} s")]
+def start_up(scratch: Path) -> Rows:
+    export(_stack(4, 800), normal(1, 800), model := scratch / "model")
+    labels = {"model_config": scratch / "models.config", "label": "canary", "wait": 0}
+    for _ in range(5):
+        finalizer.publish(model, scratch / "base", verify=False, **labels)
+    program = str(Path(sys.executable).with_name("finalizer"))
+    commands = {
+        "help": [program, "--help"],
+        "versions": [program, "versions", str(scratch / "base")],
+        "import": [sys.executable, "-c", "import tensorflow"],
+    }
+    run = functools.partial(subprocess.run, check=True, capture_output=True)
+    calls = {name: functools.partial(run, command) for name, command in commands.items()}
+    times = interleaved(calls, 20).typical()
+    return [
+        ("`finalizer --help`", f"{times['help']:.2f} s"),
+        (
+            f"`finalizer versions`, 5 versions of {folder_bytes(str(model)) / 1e6:.0f} MB, against "
+            '`python -c "import tensorflow"`',
+            f"{times['versions'] / times['import']:.2f}x ({times['versions']:.2f} s)",
+        ),
+    ]
 
 
 _PARTS = (finalize_time, scaling, memory, training_steps, encoding, start_up)

@@ -1,4 +1,4 @@
-"""`finalizer versions` and `finalizer rollback`."""
+"""`finalizer versions`, `finalizer promote` and `finalizer rollback`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from finalizer.base.units import size_text
 from finalizer.check.thresholds import OPTION_OF
 from finalizer.cli.common import Call, ImportOption, command
 from finalizer.cli.terminal import console
+from finalizer.release.options.labels import PromoteArguments, RollbackArguments
 
 if TYPE_CHECKING:
-    from finalizer.release.publishing.history import VersionsReport
+    from finalizer.release.publishing.reports import VersionsReport
 
 Base = Annotated[str, typer.Argument(help="The folder that holds the versions.")]
 
@@ -32,21 +33,32 @@ def versions(
     call.show(report, lambda: _print_versions(report))
 
 
-@command(ImportOption)
-def rollback(
-    call: Call,
-    export_base: Base,
-    to: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="The version to go back to. By default, the previous model."
-        ),
-    ] = None,
-) -> None:
-    """Publish an earlier version again under a new number. Nothing is deleted."""
-    report = finalizer.rollback(export_base, to)
-    copy = f"a copy of version {report.restored}, in place of version {report.replaced}"
-    call.show(report, lambda: typer.echo(f"Published {report.version}, {copy}."))
+@command(PromoteArguments, ImportOption)
+def promote(call: Call) -> None:
+    """Make the canary the stable version in a model config file."""
+    report = finalizer.promote(**call.given(PromoteArguments))
+    text = f"Promoted version {report.promoted}. {labels_text(report.labels)}"
+    call.show(report, lambda: typer.echo(text))
+
+
+@command(RollbackArguments, ImportOption)
+def rollback(call: Call) -> None:
+    """Go back to an earlier version. Nothing is deleted.
+
+    It is published again under a new number. Where --model-config pins versions, labels move
+    instead: a canary that is out is withdrawn, and otherwise stable goes back.
+    """
+    report = finalizer.rollback(**call.given(RollbackArguments))
+    change = f"version {report.restored}, in place of version {report.replaced}."
+    if report.labels is None:
+        text = f"Published {report.version}, a copy of {change}"
+    else:
+        text = f"Went back to {change} {labels_text(report.labels)}"
+    call.show(report, lambda: typer.echo(text))
+
+
+def labels_text(labels: dict[str, int]) -> str:
+    return f"Labels: {', '.join(f'{name} {number}' for name, number in sorted(labels.items()))}."
 
 
 def _print_versions(report: VersionsReport) -> None:
@@ -62,7 +74,8 @@ def _print_versions(report: VersionsReport) -> None:
     table.add_column("Gate", overflow="fold")
     table.add_column("Source", overflow="fold")
     for each in report.versions:
-        notes = [] if each.restores is None else [f"copy of {each.restores}"]
+        notes = list(each.labels or ["pinned"] * each.pinned)
+        notes += [] if each.restores is None else [f"copy of {each.restores}"]
         notes += ["rolled back"] if each.rolled_back else []
         notes += ["cannot load"] if each.loadable is False else []
         notes += each.reduced_precision
