@@ -25,7 +25,7 @@ def publish(call: Call) -> None:
     With a threshold, the model is also compared with the version in service, as by
     `compare`, and is not published if it misses the threshold.
     """
-    from finalizer.release.publishing.publish import publish_and_report
+    from finalizer.training.sources.functions import publish_and_report
 
     given = PublishArguments.of(call.given(PublishArguments))
     with (
