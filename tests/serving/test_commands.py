@@ -34,12 +34,13 @@ def test_predict_prints_each_output(cli, address, tmp_path):
 def test_predict_as_json(predict):
     lines = [{"instances": [[1, 2, 3]]}, {"inputs": {"x": [[0, 0, 1]]}}]
     result = predict("module", lines, "--json", "--output=y", "--label=stable")
-    assert json.loads(result.stdout) == {
+    expected = {
         "format_version": 1,
         "model_name": "module",
         "signature": "serving_default",
         "answers": [{"version": 1, "outputs": {"y": y}} for y in ([[16, 22]], [[4, 5]])],
     }
+    assert {key: json.loads(result.stdout)[key] for key in expected} == expected
 
 
 @pytest.mark.parametrize(

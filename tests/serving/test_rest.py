@@ -250,7 +250,7 @@ def test_the_requests_that_were_sent_do_not_speak_for_the_others(tmp_path):
 
 
 def test_the_last_bit_survives_the_text(tmp_path):
-    close, exact = {"s": times(np.nextafter(np.float32(1), 2))}, {"s": times(1)}
+    close, exact = {"s": times(1 + 2**-23)}, {"s": times(1)}
     options = {"inputs": {"x": X / 7}, "tolerances": 0.0}
     assert checked(tmp_path / "a", close, close, **options).verdict == "matches"
     with pytest.raises(MismatchError):

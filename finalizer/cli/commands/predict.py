@@ -58,12 +58,10 @@ def predict(
             client.predict(request, name, outputs=output)
             for request in track(requests, "Predicting")
         ]
-    if call.as_json:
-        typer.echo(PredictReport(model_name, name, list(map(Answer.of, predictions))).to_json())
-        return
-    for number, prediction in enumerate(predictions, 1):
-        typer.echo(f"Request {number}: {model_name}, version {prediction.version}, {name}")
-        _print_outputs(prediction)
+    answers = list(map(Answer.of, predictions)) if call.as_json else []
+    call.show(
+        PredictReport(model_name, name, answers), lambda: _print(model_name, name, predictions)
+    )
 
 
 def _requests(
@@ -92,10 +90,12 @@ def _requests(
     return name, requests
 
 
-def _print_outputs(prediction: Prediction) -> None:
+def _print(model_name: str, signature: str, predictions: list[Prediction]) -> None:
     import numpy as np
 
-    for key, value in prediction.items():
-        dtype = "string" if value.dtype == object else value.dtype
-        typer.echo(f"  {key}: {dtype} {list(value.shape)}")
-        typer.echo("    " + np.array2string(value, max_line_width=100, prefix="    "))
+    for number, prediction in enumerate(predictions, 1):
+        typer.echo(f"Request {number}: {model_name}, version {prediction.version}, {signature}")
+        for key, value in prediction.items():
+            dtype = "string" if value.dtype == object else value.dtype
+            typer.echo(f"  {key}: {dtype} {list(value.shape)}")
+            typer.echo("    " + np.array2string(value, max_line_width=100, prefix="    "))

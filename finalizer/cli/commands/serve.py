@@ -15,9 +15,9 @@ from finalizer.serving.embedded.flags import flags_help, parse_flags
 # Typer cannot read `--flag=false`, so the server's own parser gets those flags.
 CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
-_SUMMARY = """Serve models over gRPC and REST, in place of TF Serving in development.
+_SUMMARY = """Serve models in place of TF Serving, in development.
 
-It takes these flags of tensorflow_model_server, shown with their defaults:
+It speaks gRPC and REST, and takes these flags of tensorflow_model_server, shown with their defaults:
 """
 
 

@@ -90,7 +90,8 @@ FEATURES = {
     "i": {"int64_list": {"value": [2**62]}},
     "s": {"bytes_list": {"value": [b"a", "é".encode()]}},
 }
-EXAMPLES = [tf.train.Example(features={"feature": FEATURES}), b""]
+FEATURE_MAP = {key: tf.train.Feature(**kind) for key, kind in FEATURES.items()}
+EXAMPLES = [tf.train.Example(features={"feature": FEATURE_MAP}), b""]
 CALLS = {
     "outputs": ("module", lambda client: client.predict({"x": X})),
     "filter": ("module", lambda client: client.predict({"x": [[1, 2, 3]]}, outputs=["z"])),
@@ -150,7 +151,9 @@ def test_the_client_fails_as_over_grpc(server, pin, inputs, options, words):
     assert len(codes) == 1
 
 
-SEQUENCE = tf.train.SequenceExample(feature_lists={"feature_list": {"a": {}}}).SerializeToString()
+SEQUENCE = tf.train.SequenceExample(
+    feature_lists={"feature_list": {"a": tf.train.FeatureList()}}
+).SerializeToString()
 
 
 @pytest.mark.parametrize(
