@@ -115,6 +115,12 @@ def test_serve_refuses_by_name(cli, model, flags, words):
     assert words in result.stderr
 
 
+def test_serve_says_how_a_keras_file_becomes_a_version(cli, tmp_path):
+    (tmp_path / "m.keras").touch()
+    result = cli("serve", "--port=0", "--model_base_path", tmp_path / "m.keras")
+    assert (result.exit_code, "`finalizer publish FILE" in result.stderr) == (2, True)
+
+
 def test_serve_help_lists_the_flags(cli):
     assert "--model_config_file_poll_wait_seconds=0" in cli("serve", "--help").stdout
 

@@ -268,10 +268,11 @@ def test_an_empty_output_says_what_was_not_seen(tmp_path):
         checked(tmp_path / "b", above(0), above(1e30))
 
 
-def curl(cli, folder, *options):
+def curl(cli, folder, *options, source=None):
     """What the printed command gets, and the command."""
     with rest(folder.parent, model_name="it's") as url:
-        result = cli("inspect", folder, "--curl", "--url", url, "--model-name=it's", *options)
+        server = ["--url", url, "--model-name=it's"]
+        result = cli("inspect", source or folder, "--curl", *server, *options)
         assert result.exit_code == 0, result.stderr
         direct = {**os.environ, "no_proxy": "127.0.0.1"}
         run = subprocess.run(["sh"], input=result.stdout.encode(), capture_output=True, env=direct)
@@ -281,6 +282,14 @@ def curl(cli, folder, *options):
 @pytest.mark.parametrize("name", ["examples", "table", "defaults"])
 def test_the_curl_request_works(cli, model, name):
     assert list(curl(cli, model(name))[0]) == ["outputs"]
+
+
+def test_curl_for_a_keras_file_fits_the_version_made_of_it(cli, tmp_path):
+    layers = [tf.keras.Input((3,), name="x"), tf.keras.layers.Dense(2)]
+    tf.keras.Sequential(layers).save(file := str(tmp_path / "m.keras"))
+    finalizer.publish(file, tmp_path / "base", verify=False)
+    answer, _ = curl(cli, tmp_path / "base" / "1", source=file)
+    assert np.shape(answer["outputs"]) == (1, 2)
 
 
 def test_curl_takes_the_first_given_row(cli, model, tmp_path):

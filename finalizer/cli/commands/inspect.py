@@ -35,9 +35,11 @@ def inspect(
     given = call.given(InspectArguments)
     if curl:
         from finalizer.release.curl import curl_request
+        from finalizer.training.sources.opening import Sources
 
-        model, tags, inputs = given["model"], given.get("tags"), given.get("inputs")
-        request = curl_request(model, tags, inputs, signature, url, model_name)
+        with Sources(targets=()) as sources:
+            model, tags = sources.saved_model(given["model"]), given.get("tags")
+            request = curl_request(model, tags, given.get("inputs"), signature, url, model_name)
         call.show(request, lambda: typer.echo(request.command))
         return
     report = finalizer.inspect(**given)

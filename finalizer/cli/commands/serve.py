@@ -17,7 +17,7 @@ CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 _SUMMARY = """Serve models in place of TF Serving, in development.
 
-It speaks gRPC and REST, and takes these flags of tensorflow_model_server, shown with their defaults:
+It speaks gRPC and REST, and takes these flags of tensorflow_model_server, with these defaults:
 """
 
 

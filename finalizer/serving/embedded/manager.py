@@ -19,7 +19,7 @@ from finalizer.serving.embedded.flags import Flags
 from finalizer.serving.embedded.servable import load_servable
 from finalizer.serving.embedded.service import listening
 from finalizer.serving.embedded.version_table import VersionTable
-from finalizer.storage.saved_model import is_saved_model
+from finalizer.storage.saved_model import is_keras_file, is_saved_model
 
 _TICK_SECONDS = 0.05
 
@@ -213,7 +213,11 @@ def _by_policy(model: Any, folders: dict[int, str]) -> dict[int, str]:
 
 def _check_base_path(model: Any, *, may_be_empty: bool) -> None:
     """Where TF Serving would wait for ever, this says why."""
-    path = model.base_path
+    if is_keras_file(path := model.base_path):
+        raise InputError(
+            f"{path} is a Keras file, but a base path holds numbered versions. "
+            "Make one with `finalizer publish FILE BASE_PATH`."
+        )
     try:
         folders = _versions_on_disk(path)
     except tf.errors.OpError as error:
