@@ -13,7 +13,7 @@ from finalizer import publish
 from finalizer.cli.app import app
 from finalizer.cli.json_output import REPORT_OF, SLOW_REPORT_OF
 from tests.release.publishing.test_gate import scaled
-from tests.small_models import save_module
+from tests.small_models import ROWS, save_module
 
 # Prints the exit status of each command, and whether TensorFlow had been imported by then.
 IN_A_NEW_PROCESS = """
@@ -93,18 +93,15 @@ def test_these_do_not_import_tensorflow(exported, tmp_path):
     assert found == [[line, status, False] for line, status in expected.items()], done.stderr
 
 
+@pytest.mark.estimator
 @pytest.mark.slow
 def test_tensorflows_own_log_stays_out(tmp_path):
-    """TensorFlow 2.15 warns that it cannot predict the cost of a softmax of unknown size."""
-    weights = {"a": np.ones((4, 4), "float32")}
-    model = save_module(
-        tmp_path / "model",
-        weights,
-        lambda m, x: {"y": tf.nn.softmax(tf.nn.relu(x @ m.a + m.a[0]))},
-        {"x": tf.TensorSpec([None, None, 4])},
-    )
+    """TensorFlow 2.15 warns that it cannot predict the cost of a softmax of unknown rank."""
+    model, inputs = tmp_path / "model", tmp_path / "rows.npz"
+    save_module(model, {}, lambda _, x: {"y": tf.nn.softmax(x) * 2 + 1}, {"x": tf.TensorSpec(None)})
+    np.savez(inputs, **ROWS)
     command = [sys.executable, "-m", "finalizer", "compare", model, "--reference", model]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, "--inputs", inputs], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 
