@@ -199,6 +199,12 @@ for padding in ("SAME", "VALID"):
     case("MaxPool AvgPool", IMAGES, ksize=[1, 3, 2, 1], padding=padding, **WINDOW)
 case("Conv2D", IMAGES, floats(3, 2, 2, 4), strides=[1] * 4, padding="VALID", dilations=[1, 2, 3, 1])
 case("Conv3D", floats(3, 4, 4, 4, 2), floats(2, 2, 2, 2, 3), strides=[1] * 5, padding="VALID")
+VOLUMES, CUBE = floats(3, 4, 4, 4, 2), {"strides": [1, 2, 2, 2, 1], "padding": "SAME"}
+case("MaxPool3D AvgPool3D", VOLUMES, ksize=[1, 2, 3, 2, 1], **CUBE)
+case("Conv3DBackpropInputV2", [3, 8, 7, 8, 5], floats(2, 2, 2, 5, 2), VOLUMES, **CUBE)
+SPREAD = [3, 8, 7, 5], floats(3, 2, 5, 2), floats(3, 4, 4, 2)
+case("Conv2DBackpropInput", *SPREAD, padding="SAME", **WINDOW)
+case("SpaceToBatchND BatchToSpaceND", floats(4, 5, 3), [2], [[1, 0]])
 case("ResizeBilinear ResizeNearestNeighbor", IMAGES, [4, 4])
 NORMS = "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"
 case(NORMS, IMAGES, floats(2), floats(2), floats(2), [1.0, 2.0], is_training=False)

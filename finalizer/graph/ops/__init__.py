@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.ops import creation, elementwise, indexing, layout, linear, reductions, state  # noqa: F401
+from finalizer.graph.ops.images import TRANSPOSED_CONVOLUTIONS as TRANSPOSED_CONVOLUTIONS
 from finalizer.graph.ops.linear import einsum_terms as einsum_terms
 from finalizer.graph.ops.records import Kind
 from finalizer.graph.ops.records import dims_of as dims_of

@@ -147,7 +147,7 @@ _WINDOW = PLAIN.but(axes=_sliding_window)
 _RESIZE = Op(Kind.KEEPS_CHANNELS, axes=_per_image, keeps_finite=always)
 define("Conv2D Conv3D", _WINDOW, Kind.CONVOLUTION, flops=_convolution_flops)
 define("DepthwiseConv2dNative", _WINDOW, Kind.CONVOLUTION, flops=_depthwise_flops)
-define("MaxPool AvgPool", _WINDOW, Kind.KEEPS_CHANNELS)
+define("MaxPool AvgPool MaxPool3D AvgPool3D", _WINDOW, Kind.KEEPS_CHANNELS)
 define("ResizeBilinear ResizeNearestNeighbor", _RESIZE)
 define("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", PLAIN, Kind.BATCH_NORM, axes=_batch_norm)
 
