@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.rewrite.passes.canonical import grouped_convolutions
+from finalizer.rewrite.passes.images import empty_results
 from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import weights
 
@@ -20,7 +21,7 @@ def lowered(shape, kernel, after=tf.identity, dtype=tf.float32, **settings):
         return after(function(x, tf.cast(weight(*kernel), dtype)))
 
     specs = {"x": tf.TensorSpec([None, *shape], dtype)}
-    return SmallGraph(build, **specs).after(grouped_convolutions.PASS)
+    return SmallGraph(build, **specs).after(grouped_convolutions.PASS, empty_results.PASS)
 
 
 EXPLICIT = [[0, 0], [2, 0], [0, 1], [0, 0]]
@@ -59,7 +60,7 @@ def test_it_runs_on_plain_ops(shape, kernel, settings, op, count):
 )
 def test_it_declines(shape, kernel, settings, reason):
     graph = lowered(shape, kernel, **settings)
-    assert graph.changed == [False]
+    assert not any(graph.changed)
     assert reason in graph.reasons
 
 

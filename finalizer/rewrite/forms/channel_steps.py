@@ -12,7 +12,8 @@ from finalizer.rewrite.workspace import Workspace
 
 _SCALES = frozenset({"Mul", "RealDiv", "Neg"}) | ops.BATCH_NORMS
 _STEPS = _SCALES | ops.ADDS | {"Sub", "BiasAdd"}
-RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims"})
+# They move values, and may leave the last axis as it is. The last ends a dilated convolution.
+MOVES = frozenset({"Reshape", "Squeeze", "ExpandDims", "BatchToSpaceND"})
 
 
 @dataclass
@@ -42,9 +43,9 @@ class Chain:
 
     @property
     def arithmetic(self) -> dict[Node, Tensor]:
-        """The steps that are no reshapes, each with the value that it works on."""
+        """The steps that are no moves, each with the value that it works on."""
         pairs = zip(self.steps, [self.linear, *self.steps], strict=False)
-        return {step: last.tensor for step, last in pairs if step.op not in RESHAPES}
+        return {step: last.tensor for step, last in pairs if step.op not in MOVES}
 
     @property
     def scales(self) -> bool:
@@ -64,7 +65,8 @@ def aligned_shape(workspace: Workspace, step: Node, x: Tensor, operand: Tensor) 
 
 
 def _start(workspace: Workspace, node: Node) -> Chain | None:
-    if len(node.inputs) != 2 or not workspace.is_fixed(node.inputs[1]):
+    is_transposed = node.op in ops.TRANSPOSED_CONVOLUTIONS  # It has the result's sizes too.
+    if len(node.inputs) != 2 + is_transposed or not workspace.is_fixed(node.inputs[1]):
         return None
     if (shape := workspace.shapes.full(node.inputs[1])) is None:
         return None
@@ -83,6 +85,11 @@ def _start(workspace: Workspace, node: Node) -> Chain | None:
     axis = 1 - len(shape) if node.attr("data_format").startswith("NC") else -1
     if node.op == "DepthwiseConv2dNative":  # Its channels are the last two axes, flattened.
         return Chain(node, (*shape[:2], shape[2] * shape[3]), {axis: shape[2] * shape[3]}, [2])
+    if is_transposed:
+        # The sizes may ask for a multiple of the kernel's channels, which then has groups.
+        sizes = workspace.shapes.partial(node.tensor)
+        is_plain = sizes is not None and sizes[axis] == shape[-2]
+        return Chain(node, shape, {axis: shape[-2]}, [len(shape) - 2]) if is_plain else None
     return Chain(node, shape, {axis: shape[-1]}, [len(shape) - 1])
 
 
@@ -90,10 +97,12 @@ def _extend(workspace: Workspace, chain: Chain) -> None:
     graph, last = workspace.graph, chain.linear
     while step := next((u for u in graph.users(last.name) if _is_step(workspace, u, last)), None):
         users = graph.users(last.name)
-        if step.op in RESHAPES:
+        if step.op in MOVES:
             shapes = [workspace.shapes.partial(each.tensor) or () for each in (last, step)]
             size = chain.channels.get(-1) if len(chain.channels) == 1 else None
             if len(users) > 1 or not size or not all(s[1:][-1:] == (size,) for s in shapes):
+                break
+            if step.op == "BatchToSpaceND" and not _spares_the_last_axis(workspace, step):
                 break
         elif len(users) > 1:
             other = next((user for user in users if user is not step), step)
@@ -103,14 +112,19 @@ def _extend(workspace: Workspace, chain: Chain) -> None:
             chain.stop_reason = reason
             break
         chain.steps.append(last := step)
-    while chain.steps and chain.steps[-1].op in RESHAPES:
+    while chain.steps and chain.steps[-1].op in MOVES:
         chain.steps.pop()
+
+
+def _spares_the_last_axis(workspace: Workspace, node: Node) -> bool:
+    blocks, rank = workspace.shapes.full(node.inputs[1]), workspace.shapes.rank(node.tensor)
+    return bool(blocks and rank and blocks[0] < rank - 1)
 
 
 def _is_step(workspace: Workspace, node: Node, last: Node) -> bool:
     if not workspace.is_replaceable(node):
         return False
-    if node.op in RESHAPES:
+    if node.op in MOVES:
         return node.inputs[0] == last.tensor
     others = [tensor for tensor in node.inputs if tensor != last.tensor]
     return (

@@ -15,6 +15,7 @@ _ACTIVATIONS = frozenset(
     {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Softplus", "Softsign"}
 )
 _ACTIVATION_PARTS = frozenset({"Relu", "Relu6", "Mul", "AddV2", "Erf", "Pow", "Tanh"})
+MAY_BE_FUSED = ops.ELEMENTWISE - {"Identity"} | {"BiasAdd", "AddN"}
 
 # A matmul or a convolution with its bias, as the runtime fuses them.
 LINEAR = op({"MatMul", *ops.CONVOLUTIONS}, "x", "kernel", name="linear", sole_use=True)

@@ -9,6 +9,7 @@ not do: without oneDNN, TensorFlow fuses it with its bias into an op that reject
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,17 +19,19 @@ from finalizer.graph import ops
 from finalizer.graph.builder import Builder
 from finalizer.graph.functions import Body, is_plain
 from finalizer.graph.ir import Graph, Node, Tensor
-from finalizer.graph.shapes import Shape
+from finalizer.graph.ops.known import integers_in
+from finalizer.graph.shapes import Shapes
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.images.empty_results import WasCompiled, if_empty
+from finalizer.rewrite.passes.images.layouts import spares_first_channels
 from finalizer.rewrite.passes.rule import (
     Attempt,
     Replacement,
     region_rule,
     require,
 )
-from finalizer.rewrite.passes.side_requests import empty_batch
 from finalizer.runtime.meta_graph import CALL_OPS
 
 _CONVOLUTIONS = frozenset({"Conv2D", "Conv3D"})
@@ -76,7 +79,18 @@ def _inline(at: Attempt, body: Body) -> Replacement:
         if node.op == "ReadVariableOp":  # After any write that the call waited for.
             graph.connect(graph[copies[node.tensor]], controls=call.controls)
     results = zip(graph.outputs(call), (copies[r.inputs[0]] for r in body.results), strict=True)
-    return Replacement(dict(results), "it runs on plain ops, with no XLA")
+    reads = [each.node for each in copies.values() if graph[each].op == "ReadVariableOp"]
+    then = functools.partial(_wait_only_for, graph, [*reads, *call.controls])
+    return Replacement(dict(results), "it runs on plain ops, with no XLA", then=then)
+
+
+def _wait_only_for(graph: Graph, effects: list[str], results: dict[Tensor, Tensor]) -> None:
+    """Every output waits for a call that reads a variable. That would keep layers from fusing."""
+    for name in (result.node for result in results.values() if graph.uses(result)):
+        for user in graph.users(name):
+            if name in user.controls and user.op in {"NoOp", *ops.COPIES}:
+                others = (each for each in user.controls if each != name)
+                graph.connect(user, controls=[*others, *effects])
 
 
 def _convolution(at: Attempt, node: Node, x: Tensor, kernel: Tensor) -> Tensor:
@@ -91,7 +105,7 @@ def _convolution(at: Attempt, node: Node, x: Tensor, kernel: Tensor) -> Tensor:
     shapes, dtype = at.workspace.declared_shapes, at.graph.dtype(x)
     unknown = "the number of channels is not known"
     shape, given = require(shapes.full(kernel), unknown), require(shapes.partial(x), unknown)
-    channels = require(given[axes[-1]], unknown)
+    channels = require(_channels(shapes, x, axes[-1]), unknown)
     require(dtype in (tf.float32, tf.float64), f"{dtype.name} would round too differently")
     is_dilated = max(attrs["dilations"]) > 1
     require(node.op != "Conv3D" or not is_dilated, "only XLA runs a dilated Conv3D on every CPU")
@@ -106,43 +120,46 @@ def _convolution(at: Attempt, node: Node, x: Tensor, kernel: Tensor) -> Tensor:
         attrs["strides"][1] = attrs["strides"][2]  # Any stride will do over a single row.
     groups = channels // shape[-2]
     is_even = attrs["strides"][1] == attrs["strides"][2] and not is_dilated
-    if node.op == "Conv2D" and shape[2] == 1 and is_even:
+    if groups == 1:
+        result = build.op(node.op, [x, kernel], "convolution", **attrs)
+    elif node.op == "Conv2D" and shape[2] == 1 and is_even:
         kernel = build.reshape(kernel, [*shape[:2], groups, shape[3] // groups], "kernel")
         result = build.op("DepthwiseConv2dNative", [x, kernel], "depthwise", **attrs)
     else:
-        require(groups <= _MOST_PARTS, f"its {groups} groups would take a convolution each")
-        pairs = zip(_split(build, x, groups), _split(build, kernel, groups), strict=True)
-        parts = [build.op(node.op, pair, "group", **attrs) for pair in pairs]
-        result = build.concat(parts, -1, "groups")
-    if attrs["padding"] != "SAME" or max(attrs["strides"]) > 1 or shape[-1] != channels:
-        # oneDNN gives an empty result the shape of its input, and XLA does not.
-        sizes, zero = _sizes(build, x, shape, attrs), build.integers(0)
-        has_pixels = build.op(
-            "Greater", [build.op("Min", [sizes, zero], "sizes"), zero], "has_pixels"
-        )
-        test = guards.Predicate(has_pixels, (), empty_batch(at.workspace, x))
-        empty = build.op("Fill", [sizes, build.constant(0, dtype)], "empty")
-        result = at.editor.guard(at.node, guards.Guard(test, result, empty, shape_only=True))
+        result = _in_parts(at, node.op, x, kernel, groups, attrs)
+    if at.graph[result].op in ops.CONVOLUTIONS:
+        at.graph[result].tags |= {WasCompiled(at.editor.site(at.node))}
     if is_last:
         return result
     return build.op("Transpose", [result, [0, rank - 1, *range(1, rank - 1)]], "channels_first")
 
 
-def _sizes(build: Builder, x: Tensor, kernel: Shape, attrs: dict[str, Any]) -> Tensor:
-    """Those of the result."""
-    windows = kernel[:-2] if attrs["padding"] == "VALID" else [1] * len(kernel[:-2])
-    rest = zip(windows, attrs["dilations"][1:], attrs["strides"][1:], strict=False)
-    offsets = [stride - 1 - (window - 1) * dilation for window, dilation, stride in rest]
-    sizes = build.index(build.op("Shape", [x], "sizes"), [slice(len(kernel) - 1)], "sizes")
-    sizes = build.floor_div(
-        build.add(sizes, [0, *offsets], "sizes"), attrs["strides"][:-1], "sizes"
-    )
-    return build.concat([sizes, build.integers([kernel[-1]])], 0, "sizes")
+def _channels(shapes: Shapes, x: Tensor, axis: int) -> int | None:
+    """Shape inference loses first channels in a dilation of an image whose size is open."""
+    graph, size = shapes.graph, (shapes.partial(x) or (None,) * (axis + 1))[axis]
+    if graph[x].op == "ExpandDims" and integers_in(shapes, graph[x].inputs[1]) in ([2], [-2]):
+        x = graph[x].inputs[0]
+    is_dilation = graph[x].op == "SpaceToBatchND" and spares_first_channels(shapes, graph[x])
+    return size or (_channels(shapes, graph[x].inputs[0], 1) if is_dilation and axis == 1 else None)
+
+
+def _in_parts(
+    at: Attempt, op: str, x: Tensor, kernel: Tensor, groups: int, attrs: dict[str, Any]
+) -> Tensor:
+    """Nothing fuses across the concatenation, so one guard for empty results serves all parts."""
+    build, shape = at.build, require(at.workspace.declared_shapes.full(kernel))
+    require(groups <= _MOST_PARTS, f"its {groups} groups would take a convolution each")
+    pairs = zip(_split(build, x, groups), _split(build, kernel, groups), strict=True)
+    parts = [build.op(op, pair, "group", **attrs) for pair in pairs]
+    result = build.concat(parts, -1, "groups")
+    keeps_pixels = attrs["padding"] == "SAME" and max(attrs["strides"]) == 1
+    if keeps_pixels and shape[-1] == shape[-2] * groups:
+        return result
+    test, empty = if_empty(at.workspace, at.graph[parts[0]], x, shape, shape[-1])
+    return at.editor.guard(at.node, guards.Guard(test, result, empty, shape_only=True))
 
 
 def _split(build: Builder, tensor: Tensor, count: int) -> list[Tensor]:
-    if count == 1:
-        return [tensor]
     first = build.op("Split", [-1, tensor], "parts", num_split=count)
     return [Tensor(first.node, index) for index in range(count)]
 

@@ -16,6 +16,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.patterns import Match, op
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.images.empty_results import WasCompiled
 from finalizer.rewrite.passes.rule import Attempt, Replacement, require, rule
 from finalizer.rewrite.workspace import Workspace
 
@@ -101,7 +102,9 @@ def _subsampled(at: Attempt, x: Tensor, strides: list[int]) -> Tensor:
     """A convolution with ones is several times as fast as a strided slice."""
     channels = (at.shapes.partial(x) or ())[-1]
     inputs = [x, at.build.constant([[[[1]] * (channels or 0)]], at.graph.dtype(x))]
-    return at.build.op("DepthwiseConv2dNative", inputs, "pixels", strides=strides, padding="VALID")
+    made = at.build.op("DepthwiseConv2dNative", inputs, "pixels", strides=strides, padding="VALID")
+    at.graph[made].tags |= set(at.node.tagged(WasCompiled))
+    return made
 
 
 PASS = Pass("early stride", Numerics.ROUNDING, _stride_earlier, Stage.FUSE + 40)

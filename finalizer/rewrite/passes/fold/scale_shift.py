@@ -2,8 +2,9 @@
 
     (conv(x, K) + b) * s + t  =  conv(x, K * s) + (b * s + t)
 
-The shift becomes a BiasAdd, which TensorFlow fuses with the matmul and its activation. Nothing
-before a kernel is folded: padding would see the shift.
+The shift becomes a BiasAdd, which TensorFlow fuses with the matmul and its activation. Both move
+ahead of the BatchToSpaceND that ends a dilated convolution. Nothing before a kernel is folded:
+padding would see the shift.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import math
 from finalizer.graph import ops
 from finalizer.graph.ir import Tensor
 from finalizer.rewrite.decisions import Numerics
-from finalizer.rewrite.forms.channel_steps import RESHAPES, Chain, aligned_shape, negates
+from finalizer.rewrite.forms.channel_steps import MOVES, Chain, aligned_shape, negates
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, why_not_regrouped
 from finalizer.rewrite.output import constants
 from finalizer.rewrite.passes.base import Pass, Stage
@@ -21,6 +22,7 @@ from finalizer.rewrite.passes.lower.empty_images import tags_after_folding
 from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, region_rule, require
 from finalizer.rewrite.workspace import Workspace
 
+_CONVOLUTIONS = ops.CONVOLUTIONS | ops.TRANSPOSED_CONVOLUTIONS
 _SLOW_TO_PACK_BYTES = 2 << 20
 
 
@@ -28,7 +30,7 @@ class _Chains:
     """All of them, as the pass begins."""
 
     def __init__(self, workspace: Workspace) -> None:
-        linear = workspace.live_nodes(MATMUL_SPELLINGS | ops.CONVOLUTIONS)
+        linear = workspace.live_nodes(MATMUL_SPELLINGS | _CONVOLUTIONS)
         self.at = {node: chain for node in linear if (chain := Chain.match(workspace, node))}
         self.recipes = {node: _recipe(workspace, chain) for node, chain in self.at.items()}
         kernels = {chain.kernel for node, chain in self.at.items() if node.op == "MatMul"}
@@ -69,13 +71,13 @@ def _fold(at: Attempt, chain: Chain) -> Replacement:
 
     scale, shift = _scale_and_shift(at, chain)
     kernel = _scaled_kernel(at, chain, scale) if scale else chain.kernel
-    result = at.graph.copy(linear, [linear.inputs[0], kernel]).tensor
+    result = at.graph.copy(linear, [linear.inputs[0], kernel, *linear.inputs[2:]]).tensor
     if linear.op in ops.CONVOLUTIONS:
         (size,) = chain.channels.values()
-        at.graph[result].tags |= tags_after_folding(workspace, linear, size, [*chain.arithmetic])
+        at.graph[result].tags |= tags_after_folding(workspace, linear, size, chain.steps)
     result = _with_bias(at, chain, result, shift) if shift else result
     for step in chain.steps:
-        if step.op in RESHAPES:
+        if step.op in MOVES:
             result = at.graph.copy(step, [result, *step.inputs[1:]]).tensor
     return Replacement({chain.steps[-1].tensor: result}, detail, [linear, *chain.steps])
 
@@ -148,7 +150,7 @@ def _with_bias(at: Attempt, chain: Chain, x: Tensor, shift: Tensor) -> Tensor:
     if not _is_grouped(at, chain):
         if _suits_bias_add(chain) and (at.shapes.rank(at.node.tensor) or 0) >= 2:
             return at.build.op("BiasAdd", [x, bias], "BiasAdd")
-        if at.node.op in ops.CONVOLUTIONS:
+        if at.node.op in _CONVOLUTIONS:
             return at.build.op("BiasAdd", [x, bias], "BiasAdd", data_format="NCHW")
     lined_up = [chain.channels.get(axis, 1) for axis in range(min(chain.channels), 0)]
     return at.build.add(x, at.build.reshape(bias, lined_up, "bias"), "add")

@@ -6,6 +6,7 @@ and a fused bias lets it pass. So the channels are tested after the last op that
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -15,11 +16,13 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.static_shapes import Partial
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
+from finalizer.rewrite.forms.channel_steps import MOVES
+from finalizer.rewrite.forms.layers import MAY_BE_FUSED
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
+from finalizer.rewrite.passes.images.empty_results import WasCompiled
 from finalizer.rewrite.passes.rule import Attempt, Replacement, region_rule
 from finalizer.rewrite.workspace import Workspace
 
-_MAY_BE_FUSED = ops.ELEMENTWISE - {"Identity"} | {"BiasAdd", "AddN"}
 # The tags of a convolution into which an op was folded that had a value for each channel.
 _TESTED, _BROADCAST = "had channels tested", "had channels broadcast"
 _TAGS = {_TESTED, _BROADCAST}
@@ -29,15 +32,27 @@ def tags_after_folding(workspace: Workspace, node: Node, size: int, steps: list[
     """What the steps would make of a convolution that gave its input's channels, not `size`."""
     shapes = workspace.shapes
     given = (shapes.partial(node.inputs[0]) or (None, None))[ops.channel_axis(node)]
+    moves = [step.op for step in itertools.takewhile(lambda step: step.op in MOVES, steps)]
+    steps = [step for step in steps if step.op not in MOVES]
     # Grappler fuses a batch norm and a tanh too, into an op that refuses every request.
     has_tanh = any(user.op == "Tanh" for user in workspace.graph.users(steps[0].name))
     fused = {"BiasAdd", *(ops.BATCH_NORMS if node.op == "Conv2D" and not has_tanh else ())}
-    unfused = steps[steps[0].op in fused :]
+    is_adjacent = not moves or (moves == ["Squeeze"] and node.op == "Conv2D")
+    unfused = steps[is_adjacent and steps[0].op in fused :]
     operands = filter(workspace.is_fixed, (each for step in unfused for each in step.inputs))
     if given == size or all(math.prod(shapes.full(t) or ()) == 1 for t in operands):
         return set()
     broadcasts = given in (1, None) and all(step.op in ops.ELEMENTWISE for step in unfused)
     return {_BROADCAST if broadcasts else _TESTED}
+
+
+def tags_after_joining(workspace: Workspace, node: Node) -> set[str]:
+    """For a convolution that a transpose kept from fusing with the op that now reads it."""
+    users = workspace.graph.users(node.name)
+    users += [u for each in users if each.op == "Squeeze" for u in workspace.graph.users(each.name)]
+    given, made = (_channels(workspace, each, -1) for each in (node.inputs[0], node.tensor))
+    is_tested = any(user.op in {"BiasAdd", *ops.BATCH_NORMS} for user in users)
+    return {_TESTED} if is_tested and given != made else set()
 
 
 def _channels(workspace: Workspace, tensor: Tensor, axis: int) -> Partial:
@@ -52,7 +67,7 @@ def _ends_after(workspace: Workspace, convolution: Node) -> Iterable[Tensor]:
 
     def is_end(tensor: Tensor) -> bool:
         return not all(
-            user.op in _MAY_BE_FUSED
+            user.op in MAY_BE_FUSED
             and user.name not in workspace.graph.anchors
             and _channels(workspace, user.tensor, axis) == shape
             for user in workspace.live_users(tensor)
@@ -66,6 +81,7 @@ def _ends_after(workspace: Workspace, convolution: Node) -> Iterable[Tensor]:
 
 def _find(editor: Editor) -> list[tuple[Node, Tensor]]:
     nodes = [n for n in editor.workspace.live_nodes(ops.CONVOLUTIONS) if n.tags & _TAGS]
+    nodes = [node for node in nodes if not node.tagged(WasCompiled)]  # Their shapes are true.
     ends = {end: node for node in nodes for end in _ends_after(editor.workspace, node)}
     return [(node, end) for end, node in ends.items()]
 

@@ -14,6 +14,7 @@ from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.images.empty_results import WasCompiled
 from finalizer.rewrite.passes.rule import (
     Attempt,
     Decline,
@@ -36,6 +37,7 @@ def _pad_implicitly(at: Attempt, found: Match) -> Replacement:
     node, x, pad, stride = at.node, found["x"], found.node("pad"), at.node.attr("strides")[1]
     window, amounts = at.shapes.full(found["kernel"]), at.graph.constant_value(found["amounts"])
     require(max(node.attr("dilations")) == 1 and at.workspace.is_replaceable(pad))
+    require(not node.tagged(WasCompiled))  # No request would take both guards' other sides.
     batch, *pixels, channels = require(None if amounts is None else amounts.tolist())
     require(not any(batch + channels))
     rests = [_rest(pair, size, stride) for pair, size in zip(pixels, require(window), strict=False)]
