@@ -38,6 +38,7 @@ class Canvas:
         self.results: list[tf.Tensor] = []
         self.read: set[int] = set()
         self.has_steps = False  # Whether the last bit of an input may rightly change an answer.
+        self.needs_onednn = self.avoids_onednn = False  # The second respells what needs it.
         self.random = random.Random(0)
 
     def pick(self, *options):

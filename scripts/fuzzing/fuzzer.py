@@ -11,6 +11,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.passes.base import Pass
 from finalizer.rewrite.passes.fold import matrix_chains
 from finalizer.rewrite.passes.hoist import modules
+from finalizer.rewrite.passes.images import channels_last
 from finalizer.rewrite.passes.lower import barriers, keep_nan
 from finalizer.rewrite.passes.order import PASSES
 
@@ -75,16 +76,23 @@ class Fuzzer(contextlib.ExitStack):
         self.programs += 1
         self.requests += len(requests)
 
+        portable = source.with_name("portable") if canvas.needs_onednn else source
+        if canvas.needs_onednn:  # Without oneDNN, its channels-last twin answers for it.
+            program.export(portable, avoids_onednn=True)
+        is_turned = channels_last.PASS in fired
+
         @functools.cache
-        def of_source(runner: Runner, grappler: str):
-            return runner.answers(source, arrays, grappler)
+        def of_source(runner: Runner, grappler: str, as_it_is: bool = False):
+            folder = source if runner.onednn or as_it_is or not is_turned else portable
+            return runner.answers(folder, arrays, grappler)
 
         @functools.cache
         def moved():
-            return self._runners[1].answers(source, list(map(nudged, requests)))
+            return self._runners[1].answers(portable, list(map(nudged, requests)))
 
         for runner in self._runners:
             others = [(each, grappler) for grappler in GRAPPLER for each in self._runners]
+            others.append((runner, GRAPPLER[0], True))
             for index, actual in enumerate(runner.answers(result, arrays)):
                 request, own = requests[index], of_source(runner, GRAPPLER[0])
                 may_be_nan = request.kind == "non-finite" and matrix_chains.PASS in fired

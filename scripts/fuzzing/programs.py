@@ -74,8 +74,9 @@ class Program:
         if self.declared:
             yield replace(self, declared=())
 
-    def export(self, folder: Path) -> Canvas:
+    def export(self, folder: Path, avoids_onednn: bool = False) -> Canvas:
         canvas = Canvas(dict(self.declared), self.width)
+        canvas.avoids_onednn = avoids_onednn
         with tf.Graph().as_default(), _control_flow(self.tf1_control_flow):
             for step in self.steps:
                 canvas.results.append(_PLACES[step.place](canvas, step))
