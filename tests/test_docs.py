@@ -4,6 +4,8 @@ A word after the language of a code block says how:
 
     ```python              runs on both TensorFlow lines
     ```python estimator    runs only where tf.estimator exists; likewise `keras3` and `jax`
+    ```python hub          runs where transformers is, on tiny random models under the same names
+    ```python shell        prepares the files for the page's ```sh run block, which runs in bash
     ```python fragment     cannot run by itself, so only its calls of finalizer are checked
     ```python append       goes into the file that its first line names, in a copy of the project
 
@@ -12,17 +14,22 @@ The blocks of one page that have the same word run in order, as one program, in 
 
 import ast
 import inspect
+import json
 import os
 import re
 import runpy
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import finalizer
 
@@ -53,19 +60,90 @@ def cases(*words):
 
 
 def test_every_block_has_a_known_word():
-    known = {"", "estimator", "keras3", "jax", "fragment", "append"}
+    known = {"", "estimator", "keras3", "jax", "hub", "shell", "fragment", "append"}
     assert {word for _, word in examples()} <= known
 
 
 @pytest.mark.parametrize("program", cases("", "estimator", "keras3", "jax"))
 def test_the_examples_run(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(program)
-    runpy.run_path("example.py", run_name="__main__")
+    run_example(program)
+
+
+def run_example(program):
+    Path("example.py").write_text(program)
+    return runpy.run_path("example.py", run_name="__main__")
+
+
+@pytest.mark.slow
+@pytest.mark.estimator
+def test_the_hugging_face_models_answer_as_in_transformers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Importing transformers sets a variable under which tf.estimator no longer imports.
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        transformers = pytest.importorskip("transformers", reason="the extra `hub` is absent")
+        save_tiny_models(transformers)
+        page = run_example("\n".join(examples()["docs/how-to/hugging-face.md", "hub"]))
+    request = {key: tf.constant(value) for key, value in page["request"].items()}
+    assert page["tokens"].tolist() == page["generate"](**request)["tokens"].numpy().tolist()
+    request = {key: tf.constant([[1, 1, 1]]) for key in request}
+    served = tf.saved_model.load("models/encoder/1").signatures["serving_default"](**request)
+    np.testing.assert_allclose(
+        served["embedding"], page["embed"](**request)["embedding"], atol=1e-5
+    )
+
+
+def save_tiny_models(transformers):
+    """`from_pretrained` prefers a folder to the hub's model of that name."""
+    letters = transformers.models.gpt2.tokenization_gpt2.bytes_to_unicode().values()
+    Path("vocab.json").write_text(json.dumps({each: n for n, each in enumerate(letters)}))
+    Path("merges.txt").write_text("#version: 0.2\n")
+    Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\non\n")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 257}
+    tiny = {
+        "sentence-transformers/all-MiniLM-L6-v2": (
+            transformers.TFBertModel(transformers.BertConfig(intermediate_size=8, **sizes)),
+            transformers.BertTokenizerFast("vocab.txt"),
+        ),
+        "distilbert/distilgpt2": (
+            transformers.TFGPT2LMHeadModel(transformers.GPT2Config(eos_token_id=256, **sizes)),
+            transformers.GPT2TokenizerFast("vocab.json", "merges.txt"),
+        ),
+    }
+    for name, (model, tokenizer) in tiny.items():
+        model.build_in_name_scope()
+        model.save_pretrained(name)
+        tokenizer.save_pretrained(name)
+
+
+@pytest.mark.slow
+@pytest.mark.keras3
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is absent")
+def test_three_commands_lead_from_a_keras_file_to_its_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/how-to/keras-file.md"
+    run_example("\n".join(examples()[page, "shell"]))
+    (commands,) = re.findall(r"^```sh run\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert len(commands.splitlines()) == 3
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        ports = {"8500": a.getsockname()[1], "8501": b.getsockname()[1]}
+    commands = re.sub("850[01]", lambda usual: str(ports[usual[0]]), commands)
+    script = f"set -e; trap 'kill $! && wait' EXIT\n{commands}"
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    run = subprocess.run(
+        ["bash", "-c", script],
+        env=os.environ | {"PATH": path, "no_proxy": "*"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    answer = json.loads(run.stdout[run.stdout.rindex("{") :])["predictions"]
+    expected = tf.keras.models.load_model("model.keras")(np.array([[1.0, 2, 3]]))
+    np.testing.assert_allclose(answer, expected, atol=1e-5)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("program", cases("fragment"))
+@pytest.mark.parametrize("program", cases("hub", "fragment"))
 def test_the_fragments_call_public_names_with_arguments_that_they_take(program):
     for node in ast.walk(ast.parse(program)):
         match node:

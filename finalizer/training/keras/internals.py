@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import inspect
+import os
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
+
+def _bind_keras() -> None:
+    """transformers asks for tf_keras, which TensorFlow 2.15 lacks, though its own is Keras 2."""
+    if tf.__version__.startswith("2.15.") and not importlib.util.find_spec("tf_keras"):
+        with mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS=""):
+            tf.keras.Model  # noqa: B018  `tf.keras` chooses on its first use.
+
+
+_bind_keras()
 Trackable = tf.__internal__.tracking.Trackable
 IS_KERAS_3 = hasattr(tf.keras, "KerasTensor")
 BACKEND = tf.keras.backend.backend()

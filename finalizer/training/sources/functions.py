@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from finalizer.inputs.read import reading_once
-from finalizer.release import benchmark, comparison, grafting
+from finalizer.release import benchmark, comparison, curl, grafting
 from finalizer.release import finalize as finalizing
 from finalizer.release import verify as verifying
 from finalizer.release.publishing import publish as publishing
@@ -19,7 +19,7 @@ from finalizer.training.sources.opening import Sources
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_MODELS, _DONORS = ("source", "model", "reference"), ("checkpoints", "sources")
+_MODELS, _DONORS = ("source", "model", "path", "reference"), ("checkpoints", "sources")
 _TARGETS = ("destination", "export_base")
 
 
@@ -76,6 +76,7 @@ bench = _of_keywords(benchmark.bench)
 publish = _of_keywords(publishing.publish, is_own_reference=True)
 graft = _of_keywords(grafting.graft)
 
-# For the commands that print more than those functions return.
+# For the commands that print something else than those functions return.
 publish_and_report = _of_options(publishing.publish_and_report, is_own_reference=True)
 graft_checkpoint = _of_options(grafting.graft_checkpoint)
+curl_request = _of_keywords(curl.curl_request)
