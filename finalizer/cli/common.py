@@ -19,7 +19,8 @@ from finalizer.base.options import Options, option
 from finalizer.base.progress import IN_REPORT, log, tracking_with
 from finalizer.base.reports import Report
 from finalizer.cli import flags, json_output
-from finalizer.cli.start_up import import_package, import_quietly, refuse_missing_paths
+from finalizer.cli.missing_paths import refuse_missing_paths
+from finalizer.cli.start_up import import_package, import_quietly
 from finalizer.cli.terminal import progress_bar
 
 Shown = TypeVar("Shown", bound=Report)
@@ -105,7 +106,7 @@ def running(call: Call) -> Iterator[None]:
         try:
             with _logging_to_stderr(), _exit_on_sigterm(), tracking_with(progress_bar):
                 if "tensorflow" not in sys.modules:
-                    refuse_missing_paths(call.context.params)
+                    refuse_missing_paths(call.context)
                 if call.imports or name not in _WITHOUT_TENSORFLOW:
                     import_tensorflow()
                 for package in call.imports:

@@ -1,4 +1,4 @@
-"""Finds a mistyped path before TensorFlow is imported, and then imports that without its noise."""
+"""Imports TensorFlow without its noise, and the packages that --import names."""
 
 from __future__ import annotations
 
@@ -7,40 +7,13 @@ import ctypes
 import importlib
 import logging
 import os
-import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 from finalizer.base.errors import InputError
 from finalizer.base.imports import quick_imports
 from finalizer.base.progress import QUIET_LOGS
-from finalizer.storage.files import as_path, refuse_dangling_link
 
-_NO_MODEL = "{} does not exist. Pass the folder that holds saved_model.pb, or a Keras file."
-_IF_MISSING = {
-    **dict.fromkeys(("source", "model", "reference"), _NO_MODEL),
-    "inputs": "Cannot read the inputs {}: No such file or directory. Pass a file's path.",
-}
-_SCHEME = re.compile(r"[\w+.-]{2,}:/")
 _ABSL_2023_LEVEL, _FATAL = "_ZN4absl12lts_2023012514SetMinLogLevelENS0_18LogSeverityAtLeastE", 3
-
-
-def refuse_missing_paths(parameters: Mapping[str, Any]) -> None:
-    """Whatever is there, such as a checkpoint with that prefix, is for the library to judge."""
-    for name, message in _IF_MISSING.items():
-        if (given := parameters.get(name)) and not _SCHEME.match(given):
-            refuse_dangling_link(path := as_path(given))
-            if _is_missing(path) and _is_missing(f"{path}.index"):
-                raise InputError(message.format(path))
-
-
-def _is_missing(path: str) -> bool:
-    try:
-        os.stat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
 
 
 def import_quietly(*, may_need_keras: bool) -> None:

@@ -53,6 +53,8 @@ def _check_name(path: str) -> None:
         raise InputError(
             f"The name {path!r} is not UTF-8, as TensorFlow needs. Rename it."
         ) from None
+    if is_local(path) and os.fsdecode(encoded) != path:
+        raise InputError(f"This locale cannot spell {path!r}. Set PYTHONUTF8=1.")
     if b"\0" in encoded:
         raise InputError(f"The name {path!r} has a NUL character. Remove it.")
     longest = max(map(len, encoded.replace(os.sep.encode(), b"/").split(b"/")))

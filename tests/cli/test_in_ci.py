@@ -86,6 +86,9 @@ def test_these_do_not_import_tensorflow(exported, tmp_path):
         "publish absent base --json": 2,
         "verify base/1 --reference absent": 2,
         "bench base/1 --inputs absent.npz": 2,
+        "finalize base/1 out --asset words.txt=absent": 2,
+        "graft base --from absent --map =": 2,
+        "serve --model_base_path absent": 2,
     }
     command = [sys.executable, "-c", IN_A_NEW_PROCESS, *expected]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -40,6 +40,8 @@ class OptionsFile:
 def named_file(path: str) -> OptionsFile:
     """It may hold the options at its top, without the heading."""
     document = _parsed(path, _content(path))
+    if not document:
+        raise InputError(f"{path} holds no options. To use none, pass --no-config.")
     if "tool" not in document and os.path.basename(path) != _PROJECT_FILE:
         return _checked(path, document.get(_TOOL, document))
     if (found := _in_project(path, document)) is None:
