@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from finalizer.rewrite.passes.images import channels_last
+from finalizer.rewrite.passes.images.layouts import is_channels_first
 from finalizer.rewrite.passes.order import PASSES
 from finalizer.runtime.private import onednn_is_on
 from tests.rewrite.small_graphs import SmallGraph, weight
@@ -28,8 +29,8 @@ def to_first(x):
     return tf.transpose(x, [0, 3, 1, 2])
 
 
-def formats(graph):
-    return {node.attr("data_format") for node in graph.usual_nodes} - {None}
+def are_channels_last(graph):
+    return not any(map(is_channels_first, graph.usual_nodes))
 
 
 def doubled(x):
@@ -76,7 +77,7 @@ def test_transposes_remain_only_at_the_ends(name):
         return conv(y)
 
     graph = SmallGraph(build, x=OPEN).after(channels_last.PASS)
-    assert (graph.live_ops.count("Transpose"), formats(graph)) == (2, {"NHWC"})
+    assert (graph.live_ops.count("Transpose"), are_channels_last(graph)) == (2, True)
     graph.assert_same(x=weights(2, 4, 7, 6))
 
 
@@ -93,7 +94,7 @@ def test_transposes_remain_only_at_the_ends(name):
 def test_other_ops_get_their_channels_first(between):
     graph = SmallGraph(lambda x: conv(between(conv(x))), x=OPEN).after(channels_last.PASS)
     assert graph.live_ops.count("Transpose") > 2
-    assert formats(graph) == {"NHWC"}
+    assert are_channels_last(graph)
     graph.assert_same(x=weights(2, 4, 7, 6))
 
 
@@ -105,10 +106,30 @@ def test_outputs_shapes_and_assertions_are_those_of_the_source():
         return {"hidden": hidden, "sizes": tf.shape(y), "y": tf.reduce_mean(conv(y), [2, 3])}
 
     graph = SmallGraph(build, x=OPEN, other=[None, None]).after(channels_last.PASS)
-    assert formats(graph) == {"NHWC"}
+    assert are_channels_last(graph)
     graph.assert_same(x=weights(2, 4, 7, 6), other=weights(7, 1))
     graph.assert_both_fail(x=weights(2, 4, 8, 6), other=weights(8, 1))
     graph.assert_both_fail(x=weights(2, 4, 7, 6), other=weights(6, 7))
+
+
+def from_tensorflow_2_15(build, shape):
+    graph = SmallGraph(build, x=shape)
+    graph.workspace.model.versions.producer = 1645
+    return graph.after(channels_last.PASS)
+
+
+@pytest.mark.parametrize("name", ["max pool", "average pool"])
+def test_an_old_server_cannot_take_a_pool_for_that_of_the_source(name):
+    graph = from_tensorflow_2_15(lambda x: BETWEEN[name](conv(x)), OPEN)
+    assert [op[-2:] for op in graph.live_ops if "Pool" in op] == ["3D"]
+    for batch in (0, 2, 2, 2):
+        graph.assert_same(x=weights(batch, 4, 7, 6))
+
+
+def test_an_old_pool_of_a_volume_stays():
+    graph = from_tensorflow_2_15(lambda x: tf.nn.max_pool(x, 2, 2, "SAME", "NCDHW"), [*OPEN, 4])
+    assert graph.changed == [False]
+    assert "no channels-last form" in graph.reasons
 
 
 def test_it_declines_ahead_of_a_step():
@@ -155,10 +176,11 @@ def network(pixels, layout):
 @pytest.mark.parametrize("pixels", [1, 2, 3])
 def test_a_keras_network_runs_the_ops_of_its_twin(rewritten, pixels):
     executed = {}
-    for layout in ("first", "last"):
+    # In one process, TensorFlow 2.15 confuses two pools that differ only in their layout.
+    for layout, batch in (("first", 2), ("last", 3)):
         model, shape = network(pixels, layout)
         variables = {"weights_": [getattr(w, "_value", w) for w in model.weights]}
-        request = {"x": weights(2, *shape)}
+        request = {"x": weights(batch, *shape)}
         outcome = rewritten(variables, lambda m, x, model=model: model(x), request)
         assert outcome.rules.count("scale and shift") == (3 if pixels == 3 else 5)
         executed[layout] = [outcome.count(op) for op in ("Conv", "Fused", "Transpose")]

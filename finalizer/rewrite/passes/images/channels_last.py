@@ -80,6 +80,7 @@ def _seeds(workspace: Workspace, node: Node) -> Iterator[tuple[Node, Tensor]]:
 
 def _region(workspace: Workspace, seed: Tensor, kept: set[str]) -> _Region:
     graph, shapes, nodes = workspace.graph, workspace.shapes, dict[Node, Respelling | None]()
+    version = workspace.model.versions.producer
 
     def linked(image: Tensor) -> Iterator[Tensor]:
         for node, position in [(graph[image], None), *graph.uses(image)]:
@@ -88,7 +89,7 @@ def _region(workspace: Workspace, seed: Tensor, kept: set[str]) -> _Region:
             if _is_border(workspace, node, image, position):
                 nodes[node] = None
                 continue
-            new = None if node in nodes else respelling(shapes, node)
+            new = None if node in nodes else respelling(shapes, node, version)
             if new and (new.gives_images if position is None else position in new.images):
                 nodes[node] = new
                 given = (node.inputs[each] for each in new.images)
@@ -205,6 +206,8 @@ class _Turner:
 @region_rule(_regions)
 def _turn(at: Attempt, region: _Region) -> Replacement:
     graph, nodes = at.graph, region.nodes
+    is_stuck = is_channels_first(at.node) and at.node not in nodes
+    require(not is_stuck, "it has no channels-last form that every server answers alike")
     require(any(nodes.values()) or sum(node.op == "Transpose" for node in nodes) > 1)
     decline_if(*map(at.editor.objection, nodes))
     turned = _Turner(at, region)

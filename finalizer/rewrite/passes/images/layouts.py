@@ -23,6 +23,9 @@ NEED_CHANNELS_LAST |= {"DepthToSpace", "SpaceToDepth"}
 BLOCKS = frozenset({"SpaceToBatchND", "BatchToSpaceND"})
 _FORMATS = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
 _PER_ELEMENT = ops.named(Kind.IN_PLACE) - {"Select"}  # Its condition may have one value a row.
+# Older servers may share one oneDNN kernel between pools that differ only in their layout. One that
+# has run the source, as the previous version, would then answer wrongly.
+_POOLS_KNOW_THEIR_LAYOUT = 2129  # The graph version of TensorFlow 2.19.
 # The positions of the inputs that have an entry for each axis.
 _PER_AXIS = {"Pad": [1], "PadV2": [1], "MirrorPad": [1], "Tile": [1], "Slice": [1, 2]}
 # The position of the input that names axes.
@@ -76,8 +79,10 @@ def spares_first_channels(shapes: Shapes, node: Node) -> bool:
     return is_whole and blocks[:1] == [1] and len(blocks) + 1 == shapes.rank(node.inputs[0])
 
 
-def respelling(shapes: Shapes, node: Node) -> Respelling | None:
+def respelling(shapes: Shapes, node: Node, graph_version: int) -> Respelling | None:
     """None for an op that must keep its channels first."""
+    if node.op in POOLS - {"MaxPoolV2"} and graph_version < _POOLS_KNOW_THEIR_LAYOUT:
+        return _as_a_volume(node) if is_channels_first(node) else None
     if node.op in NEED_CHANNELS_LAST | ops.BATCH_NORMS | {"BiasAdd"}:
         return _with_a_format(shapes, node) if is_channels_first(node) else None
     if node.op in _PER_ELEMENT:
@@ -126,6 +131,22 @@ def _with_a_format(shapes: Shapes, node: Node) -> Respelling | None:
             return None
     make = _reordering(graph, node, vectors, to_last(range(rank)), **attrs)
     return Respelling(rank, [image], make)
+
+
+def _as_a_volume(node: Node) -> Respelling | None:
+    """A pool of an image, as that of a volume with one layer, which the source does not have."""
+    if node.attr("data_format") != "NCHW" or node.attr("padding") == "EXPLICIT":
+        return None
+    if node.attr("T") != tf.float32:
+        return None
+    attrs: dict[str, Any] = {name: [1, *to_last(node.attr(name))] for name in ("ksize", "strides")}
+
+    def make(build: Builder, inputs: list[Tensor]) -> Tensor:
+        volume = build.op("ExpandDims", [inputs[0], 1], "volume")
+        pooled = build.op(f"{node.op}3D", [volume], "pooled", padding=node.attr("padding"), **attrs)
+        return build.squeeze(pooled, [1], "image")
+
+    return Respelling(4, [0], make) if attrs["ksize"][1] == attrs["strides"][1] == 1 else None
 
 
 def _per_element(shapes: Shapes, node: Node) -> Respelling | None:
