@@ -206,3 +206,25 @@ def test_compiled_convolutions_fuse_and_keep_the_shapes_of_empty_results(sizes):
     assert graph.rules.count("scale and shift") == 3
     assert "residual" in graph.rules
     graph.assert_same(x=weights(*sizes))
+
+
+@pytest.mark.parametrize("layout", ["NCW", "NCHW"])
+def test_compiled_dilations_of_any_size_fold_in_each_of_two_heads(rewritten, layout):
+    pixels = len(layout) - 2
+
+    def serve(m, x):
+        def head(kernel):
+            def convolve(x):
+                return tf.nn.convolution(x, kernel, 1, "SAME", layout, 2)
+
+            return tf.function(convolve, jit_compile=True, autograph=False)(open_x) * m.scale
+
+        open_x = x[..., : tf.shape(x)[0] + 3]
+        return {"one": head(m.one), "other": head(m.other)}
+
+    shape = *[3] * pixels, 4, 6
+    variables = {"one": weights(*shape), "other": weights(*shape, seed=1)}
+    variables["scale"] = weights(6, *[1] * pixels)
+    outcome = rewritten(variables, serve, {"x": weights(2, 4, *[7] * pixels)})
+    assert outcome.rules.count("scale and shift") == 2
+    outcome.assert_same({"x": weights(0, 4, *[7] * pixels)})

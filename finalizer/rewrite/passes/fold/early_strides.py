@@ -30,7 +30,9 @@ def _stride_earlier(at: Attempt, found: Match) -> Replacement:
     readers = at.graph.users(x)
     require(all(_window(workspace, n) == (1, 1) and n.attr("strides") == strides for n in readers))
     region = _read_only_by(workspace, readers, x)
-    require(any(each.op == "Conv2D" for each in region))
+    convolutions = require([each for each in region if each.op == "Conv2D"])
+    # Those from XLA give an empty result another shape than the others do.
+    require(len({bool(each.tagged(WasCompiled)) for each in (*readers, *convolutions)}) == 1)
     small: dict[Tensor, Tensor] = {}
     for each, images in reversed(region.items()):
         if each.op == "Conv2D" and (not images or at.graph[images[0]] not in region):

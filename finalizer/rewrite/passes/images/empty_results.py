@@ -85,12 +85,12 @@ def _find(editor: Editor) -> Iterator[tuple[Node, list[Node]]]:
         if node.name in graph.nodes and node.name not in done:
             after = _fused_with(workspace, node)
             if guard := _test_for_nan(graph, [node, *after][-1]):
-                done |= _other_side(graph, guard)
+                done |= _both_sides(graph, guard)
             if not workspace.is_fixed(node.tensor):
                 yield node, after
 
 
-def _other_side(graph: Graph, guard: Node) -> set[str]:
+def _both_sides(graph: Graph, guard: Node) -> set[str]:
     return {node.name for side in guard.inputs[:2] for node in graph.freed_by([graph[side]])}
 
 
@@ -100,7 +100,8 @@ def _guard(at: Attempt, after: list[Node]) -> Replacement:
     shape = require(at.workspace.declared_shapes.full(kernel))
     channels = shape[-1] * (shape[-2] if node.op == "DepthwiseConv2dNative" else 1)
     keeps_pixels = node.attr("padding") == "SAME" or max(shape[:-2]) == 1
-    require(not keeps_pixels or max(node.attr("strides")) > 1 or channels != shape[-2])
+    keeps_pixels &= max(node.attr("strides")) == 1 and graph[x].op != "Pad"
+    require(not keeps_pixels or channels != shape[-2])
     test, empty = if_empty(at.workspace, node, x, shape, channels)
     last = [node, *after][-1]
     general = guards.copies(graph, after, {node.tensor: empty})[last.tensor]
