@@ -13,6 +13,7 @@ import numpy as np
 
 from finalizer.base.casting import Misfit, cast
 from finalizer.base.errors import InputError
+from finalizer.base.progress import log
 from finalizer.runtime.session import Array, Arrays
 
 MAX_BYTES = 256 << 20
@@ -23,6 +24,7 @@ MAX_COLUMNS = 250_000
 MAX_STRINGS = 10_000_000
 BATCH_ROWS = 256  # In each request that is made of records or of a table's rows.
 FORMATS = "Use .npz, .npy, JSON, JSON Lines, CSV, Parquet or TFRecord."
+_LISTED_NAMES = 10
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,13 @@ def refuse_larger(where: str, size: int, limit: int, fix: str = "Give fewer requ
 def refuse_more(where: str, count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(f"{where} holds more than the limit of {limit:,} {what}. Give fewer.")
+
+
+def warn_of_unused(where: str, names: Sequence[str]) -> None:
+    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+    if names:
+        listed = ", ".join(names[:_LISTED_NAMES]) + more
+        log.warning("%s: no input is named %s, so that column is ignored.", where, listed)
 
 
 def fit_requests(

@@ -56,12 +56,12 @@ def _holds_requests(value: Any) -> bool:
 def _requests(
     where: str, group: Any, signature: str | None, targets: Mapping[str, Target]
 ) -> Iterator[RawRequest]:
+    meant = [each for name, each in targets.items() if signature in (None, name)]
     if is_data_frame(group):
-        meant = [each for name, each in targets.items() if signature in (None, name)]
         for request in frame_requests(where, group, meant):
             yield RawRequest(request.where, request.values, signature, request.row_name)
     elif isinstance(group, tf.data.Dataset):
-        for index, element in enumerate(dataset_elements(where, group)):
+        for index, element in enumerate(dataset_elements(where, group, meant)):
             yield RawRequest(f"{where}, element {index}", _in_parts(element), signature)
     elif isinstance(group, list | tuple) and _holds_requests(group):
         for index, request in enumerate(group):

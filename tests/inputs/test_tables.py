@@ -14,6 +14,7 @@ from finalizer import InputError
 from finalizer.inputs.read import read_inputs, reading_once
 from tests.inputs.test_files import CLEAN, PEOPLE, VECTORS, as_lists, signatures
 from tests.serving import models
+from tests.small_models import example
 
 pa = pytest.importorskip("pyarrow", exc_type=ImportError)  # The newest refuse NumPy 1.
 pq = pytest.importorskip("pyarrow.parquet")
@@ -95,6 +96,19 @@ def test_what_would_change_a_value_is_refused(table, words, given):
         read(given(table))
 
 
+def test_an_id_that_a_float_column_may_have_rounded_is_refused(given):
+    with pytest.raises(InputError, match="row 2: input 'user_id' has 9007199254740992 in a float"):
+        read(given(people(user_id=[2.0, float(IDS[0])])))
+
+
+def test_features_match_inputs_as_columns_do(tmp_path):
+    with tf.io.TFRecordWriter(path := str(tmp_path / "examples")) as writer:
+        writer.write(example(X=[0.5, 2.0], label=[1]))
+    assert read(path, VECTORS) == [{"x": [[0.5, 2.0]]}]
+    batch = {"X": [[0.5, 2.0]], "label": [1]}
+    assert read(Dataset.from_tensors(batch), VECTORS) == [{"x": [[0.5, 2.0]]}]
+
+
 def test_a_null_is_not_read_as_nan(written):
     for table in (pa.table({"x": [[1.0, None]]}), pa.table({"x0": [1.0], "x1": pa.nulls(1, "f8")})):
         with pytest.raises(InputError, match="has null"):
@@ -155,11 +169,26 @@ def test_a_damaged_file_is_refused(written):
             read(path)
 
 
+def test_no_changed_byte_of_the_footer_ends_the_process(written):
+    content = (path := written(pa.table({"x": X}), store_schema=False)).read_bytes()
+    footer, refusals = int.from_bytes(content[-8:-4], "little") + 8, 0
+    for at in range(len(content) - footer, len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
+        try:
+            read(path, VECTORS)
+        except InputError:
+            refusals += 1
+    assert refusals > 50
+
+
 def test_a_small_file_cannot_unpack_past_the_limit(written):
     text = pa.DictionaryArray.from_arrays(np.zeros(5000, "int32"), ["a" * (1 << 20)])
     path = written(pa.table({"text": text}), store_schema=False)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         read(path, signatures(serving_default={"text": ("string", [None])}))
+    lists = pa.ListArray.from_arrays([0, 34_000_000], pa.nulls(34_000_000, pa.int8()))
+    with pytest.raises(InputError, match="limit of 256 MiB"):
+        read(written(pa.table({"ids": lists.cast(pa.list_(pa.int64()))})), TOKENS)
     with pytest.raises(InputError, match="limit of 2,000,000 rows"):
         read(written(pa.table({"x": np.zeros(2_000_001, bool)})), VECTORS)
 

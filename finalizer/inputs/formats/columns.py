@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from finalizer.base.casting import Misfit, cast
 from finalizer.base.errors import InputError
-from finalizer.base.progress import log
 from finalizer.inputs.fitting import (
     BATCH_ROWS,
     MAX_COLUMNS,
@@ -22,13 +21,13 @@ from finalizer.inputs.fitting import (
     Slot,
     Target,
     refuse_more,
+    warn_of_unused,
 )
 from finalizer.inputs.formats.csv_header import column_of, columns_of, row_size
 from finalizer.inputs.formats.csv_table import shaped
 
 # The first axis counts rows. Rows that differ in shape or hold a null are Python values.
 Column = NDArray[Any]
-_LISTED_NAMES = 10
 
 
 def column_requests(
@@ -53,11 +52,8 @@ def column_requests(
     fitting = [each for each in layouts.values() if not isinstance(each, Misfit)]
     used = sorted({at for layout in fitting for some in layout.values() for at in some})
     columns = dict(zip(used, read(used), strict=True)) if used else {}
-    unused = [name for at, name in enumerate(names) if name and at not in columns]
-    if used and unused:
-        more = f" and {len(unused) - _LISTED_NAMES} more" if len(unused) > _LISTED_NAMES else ""
-        listed = ", ".join(unused[:_LISTED_NAMES]) + more
-        log.warning("%s: no input is named %s, so that column is ignored.", where, listed)
+    if used:
+        warn_of_unused(where, [name for at, name in enumerate(names) if name and at not in columns])
 
     def values(batch: slice, target: Target) -> dict[str, Any]:
         if isinstance(layout := layouts[id(target)], Misfit):
@@ -105,6 +101,8 @@ def _batches(columns: Mapping[int, Column], rows: int) -> Iterator[slice]:
 
 
 def _value(key: str, slot: Slot, columns: list[Column]) -> Any:
+    for column in columns if slot.dtype.kind in "iu" else ():
+        _refuse_rounded_ids(key, column)
     # Each is cast alone: joined first, a 64-bit id beside a float would be rounded.
     parts = [
         cast(key, each.tolist() if each.dtype == object else each, slot.dtype) for each in columns
@@ -124,6 +122,18 @@ def _value(key: str, slot: Slot, columns: list[Column]) -> Any:
             wanted, got = list(row_shape), list(value.shape[1:])
             raise Misfit(f"input {key!r} has a row of shape {got}, but needs {wanted}", row=0)
     return value
+
+
+def _refuse_rounded_ids(key: str, column: Column) -> None:
+    """One missing value makes pandas hold a whole column of ids as floats."""
+    if column.dtype.kind == "f":
+        is_large = abs(column) >= 2.0 ** (np.finfo(column.dtype).nmant + 1)
+        if len(found := np.argwhere(is_large & np.isfinite(column))):
+            raise Misfit(
+                f"input {key!r} has {column[tuple(found[0])]:.0f} in a {column.dtype} column, "
+                "which may have rounded it, so store it as an integer",
+                row=int(found[0][0]),
+            )
 
 
 def as_column(rows: Sequence[Any]) -> Column:

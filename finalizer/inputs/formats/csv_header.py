@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from finalizer.base.casting import Misfit
 from finalizer.base.errors import InputError
 from finalizer.base.progress import log
-from finalizer.inputs.fitting import MAX_COLUMNS, Slot, Target, matching_name, refuse_more
+from finalizer.inputs.fitting import (
+    MAX_COLUMNS,
+    Slot,
+    Target,
+    matching_name,
+    refuse_more,
+    warn_of_unused,
+)
 
 _DELIMITERS = ",;\t|"
 _SEARCH_ROWS = 50
@@ -191,6 +198,6 @@ def warn_of_names(path: str, header: Header, targets: Collection[Target]) -> Non
     names = _filled(header.names)
     unused = [name for name in names if not any(column_of(name, target) for target in targets)]
     if 0 < len(unused) < len(names):
-        log.warning("%s: no input is named %s, so that column is ignored.", path, ", ".join(unused))
+        warn_of_unused(path, unused)
     elif unused and header.is_text:
         log.warning("%s: line %d names no input, but is read as the header.", path, header.line)

@@ -35,6 +35,8 @@ def frame_requests(where: str, frame: Any, targets: Collection[Target]) -> list[
 def _column(series: Any) -> Column:
     if isinstance(series.dtype, np.dtype) and series.dtype != object:
         return series.to_numpy()
+    if series.dtype.kind in "iufb" and not series.hasnans:  # Nullable, or in Arrow.
+        return np.asarray(series.array.to_numpy(getattr(series.dtype, "numpy_dtype", None)))
     # As objects: beside a missing value, pandas would turn integers into floats, and that into NaN.
     rows = series.tolist()
     if all(isinstance(row, np.ndarray) and row.dtype != object for row in rows) and (

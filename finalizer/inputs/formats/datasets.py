@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
-from finalizer.inputs.fitting import MAX_BYTES, MAX_REQUESTS, refuse_larger, refuse_more
+from finalizer.inputs.fitting import (
+    MAX_BYTES,
+    MAX_REQUESTS,
+    Target,
+    matching_name,
+    refuse_larger,
+    refuse_more,
+    warn_of_unused,
+)
 from finalizer.runtime.session import error_text
 
 _TAKE = "Give a part of it, as in dataset.take(100)."
@@ -38,12 +46,20 @@ def check_dataset(where: str, dataset: Any) -> None:
     refuse_more(where, count, MAX_REQUESTS, "requests")
 
 
-def dataset_elements(where: str, dataset: Any) -> list[Any]:
+def dataset_elements(where: str, dataset: Any, targets: Collection[Target]) -> list[Any]:
+    """Without the features that no input is named after, which Keras ignores too."""
+    features = _inputs(dataset.element_spec)
+    names = list(features) if isinstance(features, Mapping) else []
+    inputs_of = [{key.partition("/")[0] for key in each} | set(each) for each in targets]
+    used = [name for name in names if any(matching_name(str(name), each) for each in inputs_of)]
+    if used:
+        warn_of_unused(where, [str(name) for name in names if name not in used])
     elements, size = [], 0
     with tf.__internal__.eager_context.eager_mode():
         try:
             for element in dataset:
-                elements.append(inputs := _inputs(element))
+                inputs = _inputs(element)
+                elements.append(inputs := {name: inputs[name] for name in used} if used else inputs)
                 size += sum(map(_bytes, tf.nest.flatten(inputs, expand_composites=True)))
                 refuse_larger(where, size, MAX_BYTES, _TAKE)
                 refuse_more(where, len(elements), MAX_REQUESTS, "requests")

@@ -67,7 +67,7 @@ def _read(path: str, file: Any, names: list[str]) -> dict[str, Column]:
     counts = collections.Counter(file.schema_arrow.names)
     if twice := [name for name in names if counts[name] > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
-    refuse_larger(path, _stated_bytes(file.metadata, set(names)), MAX_BYTES)
+    refuse_larger(path, _stated_bytes(file, names), MAX_BYTES)
     parts: dict[str, list[Column]] = {name: [] for name in names}
     size = rows = 0
     for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
@@ -81,16 +81,21 @@ def _read(path: str, file: Any, names: list[str]) -> dict[str, Column]:
     return {name: _joined(parts.pop(name)) for name in names}
 
 
-def _stated_bytes(metadata: Any, names: set[str]) -> int:
+def _stated_bytes(file: Any, names: list[str]) -> int:
     """A few bytes can stand for any number of equal values."""
-    total = 0
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            prefixes = itertools.accumulate(chunk.path_in_schema.split("."), "{}.{}".format)
-            if not names.isdisjoint(prefixes):
-                values = chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8)
-                total += max(values, chunk.total_uncompressed_size)
-    return total
+    if not names:
+        return 0
+    # This keeps no value, and raises on damage at which Arrow's metadata would end the process.
+    file.scan_contents(names)
+    leaves, wanted = [], set(names)
+    for at in range(len(file.schema)):
+        prefixes = itertools.accumulate(file.schema.column(at).path.split("."), "{}.{}".format)
+        leaves += [] if wanted.isdisjoint(prefixes) else [at]
+    return sum(
+        max(each.num_values * _VALUE_BYTES.get(each.physical_type, 8), each.total_uncompressed_size)
+        for group in map(file.metadata.row_group, range(file.num_row_groups))
+        for each in map(group.column, leaves)
+    )
 
 
 def _is_text(kind: Any) -> bool:

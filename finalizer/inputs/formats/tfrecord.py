@@ -22,6 +22,7 @@ from finalizer.inputs.fitting import (
     MAX_ROWS,
     RawRequest,
     Target,
+    matching_name,
     refuse_larger,
     refuse_more,
 )
@@ -121,10 +122,18 @@ def _example(where: str, record: bytes) -> Any:
 def _example_batch(records: list[bytes], examples: list[Any], target: Target) -> Any:
     """Serialized for a signature that parses them; by feature for one whose inputs they name."""
     required = [key for key, slot in target.items() if not slot.has_default]
-    absent = [key for key in required if key not in examples[0]]
+    is_text = all(slot.dtype == object for slot in target.values())
+    # A sole string input may be meant for the serialized examples, so it needs the exact name.
+    names = [name for name in examples[0] if name in target or len(target) > 1 or not is_text]
+    features = {key: matching_name(key, names) for key in required}
+    absent = [key for key, name in features.items() if name is None]
     if required and not absent:
-        return {key: _column(examples, key, target[key].shape) for key in required}
-    if any(slot.dtype != object for slot in target.values()):
+        return {
+            key: _column(examples, name, target[key].shape)
+            for key, name in features.items()
+            if name
+        }
+    if not is_text:
         raise Misfit(f"the examples lack the features {absent}", names_fit=False)
     return records
 
