@@ -181,14 +181,14 @@ def test_no_changed_byte_of_the_footer_ends_the_process(written):
     assert refusals > 50
 
 
-def test_a_small_file_cannot_unpack_past_the_limit(written):
+def test_a_small_file_cannot_unpack_past_the_limit(written, monkeypatch):
     text = pa.DictionaryArray.from_arrays(np.zeros(5000, "int32"), ["a" * (1 << 20)])
     path = written(pa.table({"text": text}), store_schema=False)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         read(path, signatures(serving_default={"text": ("string", [None])}))
-    lists = pa.ListArray.from_arrays([0, 34_000_000], pa.nulls(34_000_000, pa.int8()))
-    with pytest.raises(InputError, match="limit of 256 MiB"):
-        read(written(pa.table({"ids": lists.cast(pa.list_(pa.int64()))})), TOKENS)
+    monkeypatch.setattr("finalizer.inputs.formats.parquet.MAX_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read(written(pa.table({"ids": [np.zeros(200_000, "int64")]})), TOKENS)
     with pytest.raises(InputError, match="limit of 2,000,000 rows"):
         read(written(pa.table({"x": np.zeros(2_000_001, bool)})), VECTORS)
 

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from finalizer.inputs.read import reading_once
-from finalizer.release import benchmark, comparison, curl, grafting
+from finalizer.measure.speed.files import write_page
+from finalizer.measure.speed.report import BenchReport
+from finalizer.release import benchmark, comparison, grafting
 from finalizer.release import finalize as finalizing
 from finalizer.release import verify as verifying
 from finalizer.release.publishing import publish as publishing
@@ -19,7 +21,7 @@ from finalizer.training.sources.opening import Sources
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_MODELS, _DONORS = ("source", "model", "path", "reference"), ("checkpoints", "sources")
+_MODELS, _DONORS = ("source", "model", "reference"), ("checkpoints", "sources")
 _TARGETS = ("destination", "export_base")
 
 
@@ -37,7 +39,10 @@ def _of_keywords(
         if values is None:  # The function's own error names the nearest option.
             return function(*args, **keywords)
         with _opened(values, is_own_reference) as (sources, paths):
-            return sources.relabelled(function(**values | paths))  # type: ignore[call-arg]
+            result = sources.relabelled(function(**values | paths))  # type: ignore[call-arg]
+            if paths and isinstance(result, BenchReport) and result.html:
+                write_page(result, result.html)  # Again, now that it names the user's files.
+            return result
 
     return call
 
@@ -76,7 +81,6 @@ bench = _of_keywords(benchmark.bench)
 publish = _of_keywords(publishing.publish, is_own_reference=True)
 graft = _of_keywords(grafting.graft)
 
-# For the commands that print something else than those functions return.
+# For the commands that print more than those functions return.
 publish_and_report = _of_options(publishing.publish_and_report, is_own_reference=True)
 graft_checkpoint = _of_options(grafting.graft_checkpoint)
-curl_request = _of_keywords(curl.curl_request)

@@ -106,6 +106,21 @@ def test_the_other_functions_take_a_file(plain, tmp_path):
     np.testing.assert_allclose(answer(tmp_path / "new", x=X)["output_0"], model(X), atol=1e-5)
 
 
+def test_a_benchmarks_page_names_the_file(plain, tmp_path):
+    page = tmp_path / "page.html"
+    finalizer.bench(plain[1], inputs={"x": X}, seconds=0.1, html=page, **EMBEDDED)
+    assert str(plain[1]) in page.read_text()
+
+
+def test_graft_takes_weights_from_a_file(plain, tmp_path):
+    model, path = plain
+    tf.train.Checkpoint(kernel=tf.Variable(tf.zeros([4, 3]))).save(tmp_path / "ckpt")
+    grafted = finalizer.graft(tmp_path, {path: {"parts/0": "kernel"}})
+    assert grafted.report.loaded[0].checkpoint == str(path)
+    found = tf.train.load_variable(grafted, "kernel/.ATTRIBUTES/VARIABLE_VALUE")
+    np.testing.assert_array_equal(found, model.get_weights()[0])
+
+
 def test_named_inputs_strings_and_several_outputs(tmp_path):
     city = keras.Input((1,), dtype="string", name="City-Name")
     age = keras.Input((1,), name="age")
