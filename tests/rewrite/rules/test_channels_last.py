@@ -112,6 +112,12 @@ def test_outputs_shapes_and_assertions_are_those_of_the_source():
     graph.assert_both_fail(x=weights(2, 4, 7, 6), other=weights(6, 7))
 
 
+def test_a_nan_survives_the_relu_as_it_does_with_channels_first():
+    graph = SmallGraph(lambda x: tf.nn.relu(BETWEEN["bias"](conv(x))), x=OPEN).after(*PASSES)
+    _, actual = graph.answers(x=np.full((1, 4, 5, 5), np.nan))
+    assert np.isnan(actual["y"]).all()
+
+
 def from_tensorflow_2_15(build, shape):
     graph = SmallGraph(build, x=shape)
     graph.workspace.model.versions.producer = 1645
