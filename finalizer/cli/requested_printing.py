@@ -52,7 +52,8 @@ def _write_tuning(page: Page, tuning: TuneReport) -> None:
 def _write_precision(page: Page, precision: PrecisionReport) -> None:
     if not precision.reduced:
         return
-    page.write(f"With {' and '.join(precision.reduced)}, against the source:")
+    queries = precision.index and f" on {precision.index.held_out_queries:,} held-out queries"
+    page.write(f"With {' and '.join(precision.reduced)}, against the source{queries or ''}:")
     lines = [
         f"{output.signature}/{output.name}: {name} {each.mean:.6g} (threshold {each.limit:g}, "
         f"worst row {each.worst:.6g})"
@@ -64,4 +65,5 @@ def _write_precision(page: Page, precision: PrecisionReport) -> None:
         page.item(line)
     for reduced in precision.reduced:
         if speedup := precision.speedups.get(reduced.split()[-1]):
-            page.write(f"Latency with {reduced}, against float32: {speedup.as_speedup()}")
+            before = "the exact search, for one query" if "top-k" in reduced else "float32"
+            page.write(f"Latency with {reduced}, against {before}: {speedup.as_speedup()}")

@@ -13,6 +13,7 @@ from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check, Checker
 from finalizer.inputs.read import read_inputs
 from finalizer.release.candidates.bisection import first_passing
+from finalizer.release.candidates.held_out import split_queries
 from finalizer.release.candidates.precision import PrecisionReport, Quantiser
 from finalizer.release.candidates.trials import Trials
 from finalizer.release.candidates.tune import TuneReport, tuned
@@ -55,6 +56,9 @@ def build_and_check(
     label: str | None = None,
 ) -> tuple[FinalizeReport, Check | None]:
     """Rewrites into `folder`, and checks it unless `checks` is None."""
+    queries = split_queries(source, checks.inputs) if checks and options.top_k else None
+    if checks and queries:
+        checks = dataclasses.replace(checks, inputs=queries.checked)
     log.info("Rewriting the graph")
     rewriter = Rewriter(source, priced_for(options, source, checks and checks.inputs))
     if checks is None:
@@ -64,7 +68,7 @@ def build_and_check(
     tags = list(source.meta_graph.meta_info_def.tags)
     reference = reference or source.folder
     trials = Trials(rewriter, Checker(reference, checks, tags), tags, folder, label)
-    quantiser = Quantiser(trials, reference, checks) if options.is_lossy else None
+    quantiser = Quantiser(trials, reference, checks, queries) if options.is_lossy else None
     notes: list[str] = []
     trial, tuning, precision = first_passing(trials, Decisions(), notes), None, None
     if trial.error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finalizer.graph.ir import Origin
 
@@ -37,11 +37,25 @@ Vetoes = dict[Site, str]
 
 
 @dataclass(frozen=True)
+class Indexing:
+    """How to replace a top-k with an index. With more `effort`, a search scores more items.
+
+    `measured` has, by signature, the output nodes whose recall is measured. With `is_audit`, the
+    model only tests what the index finds. `built` keeps each index for later attempts.
+    """
+
+    effort: float
+    measured: Mapping[str, frozenset[str]]
+    is_audit: bool = False
+    built: dict[bytes, Any] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
 class Decisions:
     """`vetoes` and `disabled` rules carry their reasons. `only`, if set, allows no other site.
 
     `preferred` sites are rewritten though the cost model is against it. `judged` are the
-    signatures whose loss of precision is being measured. Without any, no lossy pass runs.
+    signatures whose loss of precision is being measured. Without any, nothing is quantised.
     `broken` rules raised an error, and are not run again. `unchecked` are the signatures that the
     check cannot run, which get exact rules only.
     """
@@ -53,6 +67,7 @@ class Decisions:
     judged: frozenset[str] = frozenset()
     broken: Mapping[str, str] = field(default_factory=dict)
     unchecked: frozenset[str] = frozenset()
+    indexing: Indexing | None = None
 
     def objection(self, site: Site) -> str | None:
         if self.only is not None and site.rule != CACHE and site not in self.only:

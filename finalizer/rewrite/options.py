@@ -69,9 +69,16 @@ class RewriteChoices(PlanOptions):
         accepts=one_of("bfloat16"),
         metavar="bfloat16",
     )
+    top_k: str | None = option(
+        "Search an index in place of scoring every stored item. Needs `inputs` and a threshold on "
+        "the overlap of the results, which is their recall.",
+        default=None,
+        accepts=one_of("approximate"),
+        metavar="approximate",
+    )
     within: Mapping[str, Any] | None = option(
-        "How far `tables` and `products` may change the answers to `inputs`: the thresholds and "
-        '`kinds` of `compare`, as in {"min_cosine": 0.999}.',
+        "How far `tables`, `products` and `top_k` may change the answers to `inputs`: the "
+        'thresholds and `kinds` of `compare`, as in {"min_cosine": 0.999}.',
         default=None,
         accepts=Accepted('a dict, as in {"max_drift": 0.01}', lambda v: isinstance(v, Mapping)),
         flag=None,
@@ -94,11 +101,23 @@ class RewriteChoices(PlanOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.exact and self.is_lossy:
-            raise InputError("--exact forbids the rounding of --tables and --products. Drop one.")
+            raise InputError(f"--exact forbids what {self.lossy_option} gives up. Drop one.")
+        limits = map((self.within or {}).get, ("min_overlap", "min_agreement"))
+        if self.top_k and all(each is None for each in limits):
+            raise InputError(
+                f"{self.lossy_option} misses some of the best items, so say what share it must "
+                'find: --min-overlap 0.95, or in Python within={"min_overlap": 0.95}.'
+            )
 
     @property
     def is_lossy(self) -> bool:
-        return bool(self.tables or self.products)
+        return bool(self.lossy_option)
+
+    @property
+    def lossy_option(self) -> str:
+        """The first that is given of those that change the answers, as a message names it."""
+        names = ("top_k", "tables", "products")
+        return next((str(self.OPTIONS[name]) for name in names if getattr(self, name)), "")
 
 
 class RewriteOptions(RewriteChoices):

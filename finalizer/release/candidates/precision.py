@@ -1,4 +1,4 @@
-"""Quantises tables and runs matmuls in bfloat16, wherever the user's thresholds allow it.
+"""Quantises tables, runs matmuls in bfloat16 and indexes a top-k, where the thresholds allow it.
 
 It starts from a result in full precision that has passed the check, so all that the thresholds
 measure is the loss that was asked for.
@@ -7,6 +7,7 @@ measure is the loss that was asked for.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from finalizer.check.run import Check, Checker
 from finalizer.check.thresholds import Thresholds
 from finalizer.measure.drift.comparer import Comparer
 from finalizer.measure.drift.report import CompareReport
+from finalizer.release.candidates.held_out import Queries
+from finalizer.release.candidates.indexing import Indexed, Indexer, IndexReport
 from finalizer.release.candidates.trials import Trial, Trials
 from finalizer.rewrite.decisions import Decisions, Site, Vetoes
 from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
@@ -33,22 +36,27 @@ _NEEDS_PRECISION = "the thresholds need full precision here"
 class PrecisionReport:
     """`reduced` says what was given up, such as "int8 tables". It is empty if nothing could be.
 
-    `comparison` is the result's, with the source. `speedups` has what "tables" and "products"
-    did to the latency, where they were timed.
+    `comparison` is the result's, with the source: with an `index`, on held-out queries alone.
+    `speedups` has what "tables", "products" and "top-k" did to the latency, where they were timed.
     """
 
     reduced: list[str]
     comparison: CompareReport
     speedups: dict[str, Ratio]
+    index: IndexReport | None = None
 
 
 class Quantiser:
     """Making one runs the reference, and refuses thresholds that suit none of its outputs."""
 
-    def __init__(self, trials: Trials, reference: str, checks: CheckOptions) -> None:
+    def __init__(self, trials: Trials, reference: str, checks: CheckOptions, queries: Queries | None) -> None:
         self._trials, self._checks, self._options = trials, checks, trials.rewriter.options
         thresholds = Thresholds(**(self._options.within or {}))
-        self._comparer = Comparer(reference, checks.inputs, thresholds, tags=trials.tags)
+        self._comparer_for = functools.partial(
+            Comparer, reference, thresholds=thresholds, tags=trials.tags
+        )
+        self._queries = queries
+        self._comparer = self._comparer_for(queries.tuning if queries else checks.inputs)
         self._speedups: dict[str, Ratio] = {}
         self.notes: list[str] = []
 
@@ -61,16 +69,34 @@ class Quantiser:
             if any(each.limit is not None for each in output.measures.values())
         )
         decisions = self._reduce(dataclasses.replace(full.rewritten.decisions, judged=judged))
+        if indexed := self._indexed(decisions, comparison):
+            decisions, comparison = indexed.decisions, indexed.comparison
         rewritten, check = self._trials.build(decisions), full.check
         if reduced := rewritten.changes.reduced_precision:
-            comparison = self._compared(self._trials.path(decisions), "On a second run")
+            if not indexed:
+                comparison = self._compared(self._trials.path(decisions), "On a second run")
             self._note_limits(comparison, rewritten)
             check = self._served(decisions)
             check.report.verdict, check.report.reference = WITHIN_THRESHOLDS, comparison.reference
-        else:
+        elif self._options.tables or self._options.products:
             self.notes.append("Nothing could be quantised, so the model stays in full precision.")
         self._trials.adopt(decisions)
-        return Trial(rewritten, check), PrecisionReport(reduced, comparison, self._speedups)
+        index = indexed.report if indexed else None
+        return Trial(rewritten, check), PrecisionReport(reduced, comparison, self._speedups, index)
+
+    def _indexed(self, decisions: Decisions, baseline: CompareReport) -> Indexed | None:
+        """Last, since the cheapest index uses up all the loss that the thresholds leave."""
+        if not self._queries:
+            return None
+        if self._options.tables or self._options.products:
+            self._trials.adopt(decisions)  # What the index is timed against.
+        indexer = Indexer(self._trials, self._queries, self._comparer, self._comparer_for)
+        if isinstance(found := indexer.run(decisions, baseline), str):
+            self.notes.append(f"No index was built, so the search stays exact: {found.rstrip('.')}.")
+            return None
+        if self._checks.measure_latency:
+            self._speedups["top-k"] = self._trials.speedup(found.decisions, found.requests)
+        return found
 
     def _compared(self, folder: str, when: str) -> CompareReport:
         report = self._comparer.compare(folder, self._trials.label)
@@ -96,7 +122,7 @@ class Quantiser:
             if not self._options.products:
                 return tables
             decisions = decisions.with_vetoes(self._trials.adopt(tables).decisions.vetoes)
-        return self._faster_matmuls(decisions)
+        return self._faster_matmuls(decisions) if self._options.products else decisions
 
     def _quantised_tables(self, decisions: Decisions) -> Decisions:
         """They are kept for their size, so they are timed only for the report."""

@@ -16,6 +16,7 @@ from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_and_activation_after
 from finalizer.rewrite.forms.matmuls import MATMUL_SPELLINGS, Matmul
 from finalizer.rewrite.passes.base import Pass, Stage
+from finalizer.rewrite.passes.index.searches import scoring_nodes
 from finalizer.rewrite.passes.rule import Attempt, Replacement, decline_if, form_rule, require
 from finalizer.rewrite.tags import BFLOAT16_MATMUL
 
@@ -29,6 +30,8 @@ def _in_bfloat16(at: Attempt, matmul: Matmul) -> Replacement:
     require(workspace.options.products and workspace.decisions.judged)
     require(at.graph.dtype(kernel) == tf.float32 and at.shapes.bytes(kernel) >= _SMALLEST_BYTES)
     require(node.op != "Einsum" or (at.shapes.rank(matmul.x) or 0) >= 2)  # Else, maybe a vector.
+    is_search = workspace.options.top_k and node in at.editor.once(scoring_nodes)
+    require(not is_search, "--top-k promises exact scores")
     at.require_own_kernel(kernel, lambda user: Matmul.match(workspace, user))
     decline_if(workspace.why_kept_as_is(kernel) or workspace.why_not_lossy([node]))
     operands = [build.cast(each, tf.bfloat16, "bfloat16") for each in node.inputs]

@@ -72,9 +72,13 @@ def _as_float16(at: Attempt, table: Tensor) -> list[Tensor]:
 
 
 def _as_int8(at: Attempt, table: Tensor, rank: int) -> list[Tensor]:
-    build = at.build
+    at.require_of_weight(table, _why_not_stored)
+    return int8_rows(at.build, table, rank)
+
+
+def int8_rows(build: Builder, table: Tensor, rank: int) -> list[Tensor]:
+    """The levels, and each row's scale."""
     peak = build.op("Max", [build.op("Abs", [table]), [*range(1, rank)]], keep_dims=True)
-    at.require_of_weight(peak, _why_not_stored)
     scale = build.cast(build.div(peak, _LEVELS, "scale"), tf.bfloat16, "scale")
     steps = build.op("DivNoNan", [table, build.cast(scale, tf.float32)])
     # A scale that was rounded down would carry the peak past the last level.

@@ -1,0 +1,1 @@
+"""Approximate nearest-neighbour search in place of a brute-force top-k, on request."""
