@@ -57,7 +57,8 @@ class Decisions:
     `preferred` sites are rewritten though the cost model is against it. `judged` are the
     signatures whose loss of precision is being measured. Without any, nothing is quantised.
     `broken` rules raised an error, and are not run again. `unchecked` are the signatures that the
-    check cannot run, which get exact rules only.
+    check cannot run, which get exact rules only. With `shares_scales`, an int8 table may have one
+    scale for all its rows.
     """
 
     vetoes: Mapping[Site, str] = field(default_factory=dict)
@@ -67,6 +68,7 @@ class Decisions:
     judged: frozenset[str] = frozenset()
     broken: Mapping[str, str] = field(default_factory=dict)
     unchecked: frozenset[str] = frozenset()
+    shares_scales: bool = False
     indexing: Indexing | None = None
 
     def objection(self, site: Site) -> str | None:

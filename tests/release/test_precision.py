@@ -56,6 +56,31 @@ def test_a_bag_of_ids_reads_the_narrow_table():
     small.assert_same(0.01, x=[5, 9, 5])
 
 
+@pytest.mark.parametrize("pool", [tf.reduce_mean, tf.reduce_sum, tf.reduce_max])
+def test_a_shared_scale_needs_one_gather_and_follows_a_sum(pool):
+    small = SmallGraph(
+        lambda x: pool(tf.gather(weight(ROWS, 32), x), 0),
+        options=RewriteOptions(tables="int8"),
+        decisions=Decisions(judged=frozenset({"serving_default"}), shares_scales=True),
+        x=IDS,
+    ).after(quantised_tables.SHARED, quantised_tables.PASS)
+    assert small.live_ops[:2] == ["GatherV2", "Cast"] and len(small.live_ops) == 4
+    assert (small.live_ops[-1] == "Mul") == (pool is not tf.reduce_max)
+    small.assert_same(0.02, x=[5, 9, 5])
+    small.assert_both_fail(x=[ROWS])
+
+
+def test_rows_of_unlike_size_keep_their_own_scales_though_no_request_reads_them():
+    uneven = weights(ROWS, 32)
+    uneven[1::50] /= 100
+    report = finalizer.finalize(
+        two_tables(uneven), "out", tables="int8", within={"max_drift": 0.05}, **CHECK
+    )
+    rules = {each.name: each.rule for each in report.rewrites}
+    assert rules == {"large": "shared scale", "fine": "narrow table"}
+    assert [each.reason for each in report.declined] == ["its rows differ too much in size"]
+
+
 def whole(x):
     table = weight(ROWS, 32)
     return tf.matmul(tf.gather(table, x), table, transpose_b=True)

@@ -104,12 +104,21 @@ def test_no_query_both_tunes_and_judges(source):
         [each["queries"].tobytes() for each in half["serving_default"]] for half in found[:2]
     )
     assert len(tuning) == len(held_out) == 150 and len({*tuning, *held_out}) == 300
-    assert [len(each["queries"]) for each in found.checked["serving_default"]] == [32, 32]
+    assert [len(each["queries"]) for each in found.checked["serving_default"]] == [
+        32,
+        32,
+        1,
+        1,
+        1,
+        1,
+    ]
 
 
 def inexact_scores(patch):
     exact = probing.Probe.exact_scores
-    patch.setattr(probing.Probe, "exact_scores", lambda p, ids: p.at.build.mul(exact(p, ids), 1.001))
+    patch.setattr(
+        probing.Probe, "exact_scores", lambda p, ids: p.at.build.mul(exact(p, ids), 1.001)
+    )
 
 
 def repeated_items(patch):
@@ -165,4 +174,6 @@ def test_a_miss_on_the_held_out_queries_writes_nothing(source, tmp_path, monkeyp
 )
 def test_bad_options(source, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
-        finalizer.finalize(source, tmp_path / "new", **{"inputs": {"queries": QUERIES}} | ASKED | changes)
+        finalizer.finalize(
+            source, tmp_path / "new", **{"inputs": {"queries": QUERIES}} | ASKED | changes
+        )

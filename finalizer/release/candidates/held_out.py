@@ -17,6 +17,7 @@ from finalizer.storage.saved_model import SavedModel
 
 FEWEST_QUERIES, _MOST_QUERIES = 100, 2000
 _MOST_CHECKED = 32  # Requests for each signature, and rows of each.
+_SINGLE_CHECKED = 4  # Beside those, so that the server searches the index too.
 
 
 class Queries(NamedTuple):
@@ -54,7 +55,10 @@ def split_queries(model: SavedModel, inputs: Any) -> Queries:
         found = {name: [rows[k] for k in chosen if k in rows] for name, rows in distinct.items()}
         return {name: rows[: _MOST_QUERIES // 2] for name, rows in found.items() if rows}
 
-    return Queries(half(keys[::2]), half(keys[1::2]), checked)
+    tuning = half(keys[::2])
+    for name, rows in tuning.items():
+        checked[name] += rows[:_SINGLE_CHECKED]
+    return Queries(tuning, half(keys[1::2]), checked)
 
 
 def _batched_inputs(session: SessionModel, name: str, request: Arrays) -> list[str]:

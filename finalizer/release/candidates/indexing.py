@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from finalizer.release.candidates.trials import Trials
 from finalizer.rewrite.decisions import Decisions, Indexing, Site
 from finalizer.rewrite.passes.index import top_k
 from finalizer.runtime.meta_graph import signatures_of
+from finalizer.runtime.session import Arrays
 from finalizer.storage.saved_model import open_saved_model
 
 _EFFORTS = [2 ** (step / 4) for step in range(-8, 39)]
@@ -61,17 +63,19 @@ class Indexer:
     def run(self, decisions: Decisions, baseline: CompareReport) -> Indexed | str:
         """The index on top of `decisions`, or why there is none. `baseline` has the thresholds."""
         first = Indexing(_EFFORTS[0], self._measured(baseline))
+        cheapest = dataclasses.replace(decisions, indexing=first)
+        log.info("Building the index")
+        if not self._sites(cheapest):
+            return self._why_none(cheapest)
+        tuning = self._answered_by_index(cheapest, self._queries.tuning)
+        measured = {n: each for n, each in first.measured.items() if _are_enough(tuning, n)}
+        if not measured:
+            return _too_few(tuning, self._queries.tuning)
 
         def at(effort: float) -> Decisions:
-            indexing = dataclasses.replace(first, effort=effort)
+            indexing = dataclasses.replace(first, effort=effort, measured=measured)
             return dataclasses.replace(decisions, indexing=indexing)
 
-        log.info("Building the index")
-        if not self._sites(at(_EFFORTS[0])):
-            return self._why_none(at(_EFFORTS[0]))
-        tuning = self._answered_by_index(at(_EFFORTS[0]), self._queries.tuning)
-        if 4 * _count(tuning) < FEWEST_QUERIES:
-            return _too_few(tuning, self._queries.tuning)
         is_same = _count(tuning) == _count(self._queries.tuning)
         tuner = self._tuner if is_same else self._comparer_for(tuning)
         enough = bisect.bisect(_EFFORTS, False, key=lambda each: self._suffices(at(each), tuner))
@@ -80,7 +84,7 @@ class Indexer:
         if failure := self._audit(chosen):
             return f"the check failed with it. {failure}"
         held_out = self._answered_by_index(chosen, self._queries.held_out)
-        if 4 * _count(held_out) < FEWEST_QUERIES:
+        if not all(_are_enough(held_out, name) for name in measured):
             return _too_few(held_out, self._queries.held_out)
         report = IndexReport(_count(tuning), _count(held_out))
         return Indexed(chosen, self._judged(chosen, held_out), held_out, report)
@@ -111,12 +115,16 @@ class Indexer:
         model = open_saved_model(self._trials.path(decisions), self._trials.tags)
         kept: Requests = {}
         with with_log(model, guards, ()).load() as session:
-            for name, request in ((name, each) for name in requests for each in requests[name]):
+
+            def sides(name: str, request: Arrays) -> set[int]:
                 session.run(name, request)
-                sides = {side for _, side in read_log(session, guards)}
-                if QUICK in sides or not sides:
-                    kept.setdefault(name, []).append(request)
-        return kept
+                return {side for _, side in read_log(session, guards)}
+
+            for name, sent in requests.items():
+                taken = [sides(name, each) for each in sent]
+                quick = list(itertools.compress(sent, (QUICK in each for each in taken)))
+                kept[name] = quick if any(taken) else sent
+        return {name: each for name, each in kept.items() if each}
 
     def _suffices(self, decisions: Decisions, tuner: Comparer) -> bool:
         """True too where no index is left, as it would be slower than the exact search."""
@@ -164,6 +172,10 @@ def _has_room(name: str, measure: Measure, rows: int) -> bool:
     variance = abs((best - measure.mean) * (measure.mean - measure.worst))
     error = math.sqrt(2 * variance / rows)
     return abs(measure.mean - measure.limit) >= _STANDARD_ERRORS * error
+
+
+def _are_enough(requests: Requests, signature: str) -> bool:
+    return len(requests.get(signature, ())) >= FEWEST_QUERIES // 4
 
 
 def _count(requests: Requests) -> int:

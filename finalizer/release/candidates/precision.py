@@ -49,7 +49,9 @@ class PrecisionReport:
 class Quantiser:
     """Making one runs the reference, and refuses thresholds that suit none of its outputs."""
 
-    def __init__(self, trials: Trials, reference: str, checks: CheckOptions, queries: Queries | None) -> None:
+    def __init__(
+        self, trials: Trials, reference: str, checks: CheckOptions, queries: Queries | None
+    ) -> None:
         self._trials, self._checks, self._options = trials, checks, trials.rewriter.options
         thresholds = Thresholds(**(self._options.within or {}))
         self._comparer_for = functools.partial(
@@ -88,11 +90,13 @@ class Quantiser:
         """Last, since the cheapest index uses up all the loss that the thresholds leave."""
         if not self._queries:
             return None
-        if self._options.tables or self._options.products:
+        if self._options.products:
             self._trials.adopt(decisions)  # What the index is timed against.
         indexer = Indexer(self._trials, self._queries, self._comparer, self._comparer_for)
         if isinstance(found := indexer.run(decisions, baseline), str):
-            self.notes.append(f"No index was built, so the search stays exact: {found.rstrip('.')}.")
+            self.notes.append(
+                f"No index was built, so the search stays exact: {found.rstrip('.')}."
+            )
             return None
         if self._checks.measure_latency:
             self._speedups["top-k"] = self._trials.speedup(found.decisions, found.requests)
@@ -119,9 +123,10 @@ class Quantiser:
         """Tables first, so that matmuls are timed against a model that has them."""
         if self._options.tables:
             tables = self._quantised_tables(decisions)
-            if not self._options.products:
+            if not (self._options.products or self._options.top_k):
                 return tables
-            decisions = decisions.with_vetoes(self._trials.adopt(tables).decisions.vetoes)
+            taken = self._trials.adopt(tables).decisions
+            decisions = dataclasses.replace(taken, disabled=decisions.disabled)
         return self._faster_matmuls(decisions) if self._options.products else decisions
 
     def _quantised_tables(self, decisions: Decisions) -> Decisions:
@@ -129,7 +134,14 @@ class Quantiser:
         later = {**decisions.disabled, _MATMULS: "matmuls are tried after the tables"}
         decisions = dataclasses.replace(decisions, disabled=later)
         admitted = self._admit(decisions, self._sites(decisions, _TABLES))
-        if self._checks.measure_latency and self._sites(admitted, _TABLES):
+        if not self._sites(admitted, _TABLES):
+            return admitted
+        if self._options.tables == "int8":
+            log.info("Measuring the loss of one scale for each table")
+            faster = dataclasses.replace(admitted, shares_scales=True)
+            if self._comparer.compare(self._trials.path(faster)).verdict == "passed":
+                admitted = faster
+        if self._checks.measure_latency:
             self._time(admitted, "tables")
         return admitted
 

@@ -11,7 +11,10 @@ COUNT, WIDTH = 3000, 32
 
 def clustered(count, seed=0, width=WIDTH):
     """Around the same 40 topics, whatever the seed."""
-    topics, draw = np.random.default_rng(width).normal(size=(40, width)), np.random.default_rng(seed)
+    topics, draw = (
+        np.random.default_rng(width).normal(size=(40, width)),
+        np.random.default_rng(seed),
+    )
     noise = draw.normal(size=(count, width))
     return ((topics[draw.integers(40, size=count)] + noise) / 6).astype("float32")
 

@@ -20,7 +20,15 @@ from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.index import top_k
 from finalizer.rewrite.pipeline import Rewriter
 from finalizer.storage.saved_model import open_saved_model
-from tests.rewrite.index.catalogues import COUNT, ITEMS, WIDTH, best, indexing, make_indexes_pay, recall
+from tests.rewrite.index.catalogues import (
+    COUNT,
+    ITEMS,
+    WIDTH,
+    best,
+    indexing,
+    make_indexes_pay,
+    recall,
+)
 from tests.small_models import save_graph, weights
 
 pytestmark = pytest.mark.slow

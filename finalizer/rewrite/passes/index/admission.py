@@ -17,7 +17,9 @@ class Admission:
     `excluded` has each mask as booleans by item, with the number of its batch axes.
     """
 
-    def __init__(self, at: Attempt, search: Search, most_rows: Tensor, most_excluded: Tensor) -> None:
+    def __init__(
+        self, at: Attempt, search: Search, most_rows: Tensor, most_excluded: Tensor
+    ) -> None:
         self._at, self._search, build = at, search, at.build
         self._tests: list[Tensor] = []
         shape = build.op("Shape", [search.queries], "shape")
@@ -57,13 +59,13 @@ class Admission:
             self._require_all(build.at_least(upper, lower))
             is_excluded = build.less(lower, upper, "excluded")
         batch_dims = int(self._has_rows(operands[0]))
-        sizes = [self._tested_rows if batch_dims else 1, self._search.count]
         # A mask of another shape fails its own test, and must not fail this one with an error.
         counts = build.op("Sum", [build.cast(self._as_matrix(is_excluded), tf.int32), 1], "counts")
         self._require_all(build.at_least(self._most_excluded, counts))
         if self._declared(operands[0])[-1:] in ((), (1,)):  # It masks whole rows.
             self._require_all(build.equal(counts, 0))
-            is_excluded = build.op("BroadcastTo", [is_excluded, build.op("Pack", sizes)])
+            shape = build.op("Pack", [self.rows if batch_dims else 1, self._search.count])
+            is_excluded = build.op("BroadcastTo", [is_excluded, shape])
         return is_excluded if batch_dims else build.reshape(is_excluded, [-1]), batch_dims
 
     def _scattered(self, positions: Tensor, values: Tensor) -> Tensor:
@@ -90,8 +92,8 @@ class Admission:
         build = self._at.build
         if not self._has_rows(operand):
             return operand
-        bounds = [[0], build.reshape(self._tested_rows, [1]), [1]]
-        return build.op("StridedSlice", [operand, *bounds], "tested")
+        end = build.reshape(self._tested_rows, [1])
+        return build.op("StridedSlice", [operand, [0], end, [1]], "tested")
 
     def _as_matrix(self, mask: Tensor) -> Tensor:
         for _ in range(2 - (self._at.shapes.rank(mask) or 0)):
@@ -101,8 +103,9 @@ class Admission:
     def _require_shape(self, operand: Tensor) -> None:
         """Any other shape would broadcast the scores, or fail to."""
         build, declared = self._at.build, self._declared(operand)
-        full = [self.rows, self._search.count][2 - len(declared) :]
-        if sizes := [1 if size == 1 else each for size, each in zip(declared, full, strict=True)]:
+        full = [self.rows, build.integers(self._search.count)][2 - len(declared) :]
+        one = build.integers(1)
+        if sizes := [one if size == 1 else each for size, each in zip(declared, full, strict=True)]:
             self._require_all(build.equal(build.op("Shape", [operand]), build.op("Pack", sizes)))
 
     def _require_finite(self, values: Tensor) -> None:

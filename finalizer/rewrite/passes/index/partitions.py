@@ -64,7 +64,9 @@ def _k_means(points: Array, count: int) -> Array:
     for _ in track(range(_ROUNDS), "Clustering the items"):
         sample = points[draw.choice(len(points), size, replace=False)]
         groups = _groups(_nearest(sample, centroids, 1)[:, 0], count)
-        centroids = _centroids(sample, [g if g.size else draw.integers(size, size=1) for g in groups])
+        centroids = _centroids(
+            sample, [g if g.size else draw.integers(size, size=1) for g in groups]
+        )
     return centroids
 
 
@@ -123,7 +125,8 @@ def _links(vectors: Array, groups: list[Array], nearby: Array, degree: int) -> A
             firsts.append(chunk)
             seconds.append(group[best])
             weights.append(scores[np.arange(len(chunk)), best])
-    return _best_pairs(*map(np.concatenate, (firsts, seconds, weights)), len(vectors), degree)
+    first, second, weight = map(np.concatenate, (firsts, seconds, weights))
+    return _best_pairs(first, second, weight, len(vectors), degree)
 
 
 def _best_pairs(first: Array, second: Array, weights: Array, count: int, degree: int) -> Array:

@@ -40,7 +40,7 @@ def unpacked(build: Builder, results: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Probe:
-    """`queries` is a matrix of `rows`. Each of `excluded` is by item, with a row each or for all."""
+    """`queries` is a matrix of `rows`. `excluded` are masks by item, as `Admission` has them."""
 
     at: Attempt
     search: Search
@@ -49,7 +49,9 @@ class Probe:
     rows: Tensor
     excluded: list[tuple[Tensor, int]]
 
-    def shortlist(self, scanned: Tensor, seeds: Tensor, count: Tensor, partitions: Tensor) -> Tensor:
+    def shortlist(
+        self, scanned: Tensor, seeds: Tensor, count: Tensor, partitions: Tensor
+    ) -> Tensor:
         """The ids of `count` distinct items, none excluded. They ascend, as ties do in a top-k."""
         build, index = self.at.build, self.index
         places = self._scan(scanned, partitions)

@@ -14,7 +14,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.ops.known import WHOLE, slice_indices
 from finalizer.rewrite import guards
 from finalizer.rewrite.forms.matmuls import Matmul
-from finalizer.rewrite.passes.rule import Attempt, Decline, require
+from finalizer.rewrite.passes.rule import Attempt, require
 from finalizer.rewrite.workspace import Workspace
 
 SCALES, SHIFTS = frozenset({"Mul", "RealDiv"}), ops.ADDS | {"Sub", "BiasAdd"}
@@ -104,7 +104,7 @@ def _has_items_first(workspace: Workspace, node: Node) -> bool:
 
 
 def recognised(at: Attempt, product: Node, path: list[Link]) -> Search:
-    """Declines unless the top-k is all that needs the scores, and each depends on its item alone."""
+    """Declines unless only the top-k needs the scores, and each depends on its item alone."""
     search, shapes = _scored_by(at, product), at.shapes
     require(at.graph.dtype(search.items) == tf.float32, "the items are not float32")
     require(shapes.rank(search.queries), "the rank of the queries is unknown")

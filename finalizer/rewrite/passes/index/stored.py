@@ -50,7 +50,8 @@ def index_for(at: Attempt, search: Search, indexing: Indexing) -> Index:
 
     ids = stored(found.order, "ids")
     codes, scales = int8_rows(build, build.gather(vectors, ids), 2)
-    centroids = build.op("Transpose", [build.constant(found.centroids[:, :-1], tf.float32), [1, 0]])
+    by_row = build.constant(found.centroids[:, :-1], tf.float32)
+    centroids = build.op("Transpose", [by_row, [1, 0]], "centroids")
     return Index(
         found,
         centroids,
@@ -65,7 +66,9 @@ def index_for(at: Attempt, search: Search, indexing: Indexing) -> Index:
     )
 
 
-def _partitions(at: Attempt, vectors: Tensor, bias: Tensor | None, indexing: Indexing) -> Partitions:
+def _partitions(
+    at: Attempt, vectors: Tensor, bias: Tensor | None, indexing: Indexing
+) -> Partitions:
     """The one place where a pass reads weights: k-means is too slow to run for each attempt."""
     wanted = [vectors, bias] if bias else [vectors]
     values = dict(evaluate_lazily(at.workspace.model, wanted, at.shapes))

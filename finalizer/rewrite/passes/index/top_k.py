@@ -11,7 +11,6 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from finalizer.graph.builder import Builder
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite import guards
 from finalizer.rewrite.decisions import Indexing, Numerics
@@ -42,8 +41,7 @@ def _search_an_index(at: Attempt, found: tuple[Node, list[Link]]) -> Replacement
     decline_if(at.editor.objection(node), _why_unmeasured(at, indexing))
     require(search.width, NOT_FASTER)
     budgets = [budget(search.count, search.width, k, indexing.effort) for k in range(LARGEST_K + 2)]
-    given = at.graph.constant_value(node.inputs[1])
-    k = USUAL_K if given is None or given.ndim else int(np.clip(given, 0, LARGEST_K + 1))
+    k = USUAL_K if (given := _constant_k(at)) is None else given
     require((usual := budgets[k]).queries, NOT_FASTER)
 
     index = index_for(at, search, indexing)
@@ -78,8 +76,8 @@ def _why_unmeasured(at: Attempt, indexing: Indexing) -> str | None:
         measured = indexing.measured.get(signature, frozenset())
         if not reached.isdisjoint(outputs) and reached.isdisjoint(measured):
             return (
-                f"the signature {signature} reads it, and has no request, or no such output under "
-                "--min-overlap or --min-agreement"
+                f"the signature {signature} reads it, and has too few requests, or no such output "
+                "under --min-overlap or --min-agreement"
             )
     return None
 
@@ -89,14 +87,7 @@ def _probed(
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Whether the index answers the request, and the scores and ids that it finds."""
     build = at.build
-    given = at.node.inputs[1]
-    wide = build.minimum(build.maximum(build.cast(given, tf.int64), 0), len(budgets) - 1)
-    k, smallest_first = build.cast(wide, tf.int32), np.cumsum(np.sort(index.partitions.sizes))
-    # Any so many partitions hold enough items to scan.
-    table = [(*each, np.searchsorted(smallest_first, each.scanned) + 1) for each in budgets]
-    row = build.op("Unpack", [build.gather(build.constant(table, tf.int32), k)], "budget", num=5)
-    scanned, seeds, shortlist, most_rows, partitions = at.graph.outputs(at.graph[row])
-
+    k, scanned, seeds, shortlist, most_rows, partitions = _sizes(at, index, budgets)
     admission = Admission(at, search, most_rows, build.floor_div(scanned, 2))
     queries = build.reshape(search.queries, [-1, search.width], "queries")
     probe = Probe(at, search, index, queries, admission.rows, admission.excluded)
@@ -108,6 +99,26 @@ def _probed(
         for each in (values, picked(build, ids, best))
     )
     return admission.test, (values, ids)
+
+
+def _sizes(at: Attempt, index: Index, budgets: list[Budget]) -> list[Tensor]:
+    """k, its budget, and a number of partitions such that any so many hold the items to scan."""
+    build, smallest_first = at.build, np.cumsum(np.sort(index.partitions.sizes))
+    table = [
+        (k, *each, int(np.searchsorted(smallest_first, each.scanned)) + 1)
+        for k, each in enumerate(budgets)
+    ]
+    if (k := _constant_k(at)) is not None:
+        return list(map(build.integers, table[k]))
+    given = build.maximum(build.cast(at.node.inputs[1], tf.int64), 0)
+    row = build.gather(build.constant(table, tf.int32), build.minimum(given, len(table) - 1))
+    return at.graph.outputs(at.graph[build.op("Unpack", [row], "budget", num=len(table[0]))])
+
+
+def _constant_k(at: Attempt) -> int | None:
+    """All that are too large for an index count as one."""
+    given = at.graph.constant_value(at.node.inputs[1])
+    return None if given is None or given.ndim else int(np.clip(given, 0, LARGEST_K + 1))
 
 
 def _viewed(at: Attempt, search: Search, result: Tensor, k: Tensor) -> Tensor:
