@@ -112,16 +112,16 @@ def test_outputs_shapes_and_assertions_are_those_of_the_source():
     graph.assert_both_fail(x=weights(2, 4, 7, 6), other=weights(6, 7))
 
 
-def test_a_nan_survives_the_relu_as_it_does_with_channels_first():
-    graph = SmallGraph(lambda x: tf.nn.relu(BETWEEN["bias"](conv(x))), x=OPEN).after(*PASSES)
+def test_a_nan_survives_the_relu_as_it_does_on_an_old_server():
+    graph = from_tensorflow_2_15(lambda x: tf.nn.relu(BETWEEN["bias"](conv(x))), OPEN, PASSES)
     _, actual = graph.answers(x=np.full((1, 4, 5, 5), np.nan))
     assert np.isnan(actual["y"]).all()
 
 
-def from_tensorflow_2_15(build, shape):
+def from_tensorflow_2_15(build, shape, passes=(channels_last.PASS,)):
     graph = SmallGraph(build, x=shape)
     graph.workspace.model.versions.producer = 1645
-    return graph.after(channels_last.PASS)
+    return graph.after(*passes)
 
 
 @pytest.mark.parametrize("name", ["max pool", "average pool"])

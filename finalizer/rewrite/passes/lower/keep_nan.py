@@ -18,7 +18,7 @@ from finalizer.rewrite.analysis.finite import Finiteness
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import FUSED_LAYER, LINEAR
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
-from finalizer.rewrite.passes.images.layouts import is_channels_first
+from finalizer.rewrite.passes.images.layouts import TREATS_LAYOUTS_ALIKE, is_channels_first
 from finalizer.rewrite.passes.rule import (
     Attempt,
     Replacement,
@@ -40,9 +40,9 @@ _FUSED_IN_THE_SOURCE, _PERHAPS_FUSED = "fused in the source", "perhaps fused in 
 
 
 def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
-    """With channels first, whether a NaN survives depends on the server's version."""
     found = match(workspace.graph, op(_RELUS, FUSED_LAYER), node.tensor)
-    if found is None or is_channels_first(found.node("linear")):
+    is_old = workspace.model.versions.producer < TREATS_LAYOUTS_ALIKE
+    if found is None or (is_old and is_channels_first(found.node("linear"))):
         return False
     return workspace.shapes.rank(found["bias"]) == 1
 
