@@ -24,8 +24,8 @@ BLOCKS = frozenset({"SpaceToBatchND", "BatchToSpaceND"})
 _FORMATS = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
 _PER_ELEMENT = ops.named(Kind.IN_PLACE) - {"Select"}  # Its condition may have one value a row.
 # The graph version of TensorFlow 2.19. Older servers may share one oneDNN kernel between pools that
-# differ only in their layout, and their fused ReLU may keep a NaN with channels first.
-TREATS_LAYOUTS_ALIKE = 2129
+# differ only in their layout, and then answer wrongly.
+_POOLS_KNOW_THEIR_LAYOUT = 2129
 # The positions of the inputs that have an entry for each axis.
 _PER_AXIS = {"Pad": [1], "PadV2": [1], "MirrorPad": [1], "Tile": [1], "Slice": [1, 2]}
 # The position of the input that names axes.
@@ -81,7 +81,7 @@ def spares_first_channels(shapes: Shapes, node: Node) -> bool:
 
 def respelling(shapes: Shapes, node: Node, graph_version: int) -> Respelling | None:
     """None for an op that must keep its channels first."""
-    if node.op in POOLS - {"MaxPoolV2"} and graph_version < TREATS_LAYOUTS_ALIKE:
+    if node.op in POOLS - {"MaxPoolV2"} and graph_version < _POOLS_KNOW_THEIR_LAYOUT:
         return _as_a_volume(node) if is_channels_first(node) else None
     if node.op in NEED_CHANNELS_LAST | ops.BATCH_NORMS | {"BiasAdd"}:
         return _with_a_format(shapes, node) if is_channels_first(node) else None
@@ -134,7 +134,7 @@ def _with_a_format(shapes: Shapes, node: Node) -> Respelling | None:
 
 
 def _as_a_volume(node: Node) -> Respelling | None:
-    """Of one layer. A server that has run the source, as an earlier version, has no such pool."""
+    """Of one layer, so that a server which has run the source has no kernel for it yet."""
     if node.attr("data_format") != "NCHW" or node.attr("padding") == "EXPLICIT":
         return None
     if node.attr("T") != tf.float32:
