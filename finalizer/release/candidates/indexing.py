@@ -25,7 +25,8 @@ from finalizer.runtime.session import Arrays
 from finalizer.storage.saved_model import open_saved_model
 
 _EFFORTS = [2 ** (step / 4) for step in range(-8, 39)]
-_STANDARD_ERRORS = 2
+# Of the largest that a mean and a worst row allow. An overlap, itself a mean, varies far less.
+_STANDARD_ERRORS, _STANDARD_ERRORS_OF_OVERLAP = 2, 1.5
 _PICKING = ("overlap", "agreement")  # The measures that tell whether the same items are picked.
 
 
@@ -171,7 +172,8 @@ def _has_room(name: str, measure: Measure, rows: int) -> bool:
     # No values between `best` and `worst` with this mean vary more (Bhatia and Davis).
     variance = abs((best - measure.mean) * (measure.mean - measure.worst))
     error = math.sqrt(2 * variance / rows)
-    return abs(measure.mean - measure.limit) >= _STANDARD_ERRORS * error
+    count = _STANDARD_ERRORS_OF_OVERLAP if name == "overlap" else _STANDARD_ERRORS
+    return abs(measure.mean - measure.limit) >= count * error
 
 
 def _are_enough(requests: Requests, signature: str) -> bool:

@@ -37,7 +37,7 @@ class Budget(NamedTuple):
 
 def budget(count: int, width: int, k: int, effort: float) -> Budget:
     """More items and more results each need more work for one recall, by about the square root."""
-    shortlist = k + k // 4 + 8
+    shortlist = k + k // 5 + 4
     # Up to half of the scanned items may be excluded, and the rest must still hold the seeds.
     scanned = max(round(effort * math.sqrt(count * max(k, USUAL_K) / USUAL_K)), 4 * shortlist)
     seeds = shortlist + scanned // _SCANNED_PER_SEED

@@ -68,8 +68,11 @@ class Probe:
     def exact_scores(self, ids: Tensor) -> Tensor:
         build, search = self.at.build, self.search
         items = build.op("GatherV2", [search.items, ids, search.axis], "items")
-        items = build.op("Transpose", [items, [1, 2, 0]], "items") if search.axis else items
-        scores = self._times_queries(items)
+        if search.axis:  # To transpose so few for a matmul takes longer than this.
+            columns = build.op("ExpandDims", [build.transpose(self.queries), 2], "columns")
+            scores = build.op("Sum", [build.mul(items, columns), 0], "scores")
+        else:
+            scores = self._times_queries(items)
         for step in search.steps:
             scores = step.apply(build, scores, [self._at(ids, each) for each in step.operands])
         return scores
