@@ -169,6 +169,15 @@ def test_int8_tables_are_small_and_nothing_says_that_they_match(cli):
     assert all(each["reduced_precision"] == ["int8 tables"] for each in listed)
 
 
+def test_the_twin_signatures_of_a_keras_export_are_both_judged():
+    module = tf.Module()
+    module.table = tf.Variable(weights(ROWS, 32))
+    serve = tf.function(lambda x: tf.gather(module.table, x)).get_concrete_function(IDS)
+    tf.saved_model.save(module, "source", {"serve": serve, "serving_default": serve})
+    report = finalizer.finalize("source", "out", tables="int8", within={"max_drift": 0.05}, **CHECK)
+    assert report.precision.comparison.twins and report.reduced_precision == ["int8 tables"]
+
+
 def test_full_precision_stays_where_the_threshold_demands_it():
     coarse = weights(ROWS, 32)
     coarse[:, 0] = 1000  # It sets the scale, so that the other columns round to 0.

@@ -6,15 +6,16 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from finalizer.base.errors import MismatchError
 from finalizer.base.progress import log
 from finalizer.check.guards.logs import read_log, with_log
+from finalizer.graph.ir import Tensor
 from finalizer.inputs.guard_requests import QUICK
 from finalizer.measure.drift.comparer import Comparer
-from finalizer.measure.drift.report import CompareReport, Measure
+from finalizer.measure.drift.report import CompareReport, Measure, OutputComparison
 from finalizer.measure.requests import Requests
 from finalizer.release.candidates.held_out import FEWEST_QUERIES, Queries
 from finalizer.release.candidates.trials import Trials
@@ -93,10 +94,10 @@ class Indexer:
     def _measured(self, baseline: CompareReport) -> dict[str, frozenset[str]]:
         model = open_saved_model(self._trials.folder, self._trials.tags)
         signatures, found = signatures_of(model.meta_graph), dict[str, frozenset[str]]()
-        for output in baseline.outputs:
+        for name, output in outputs_with_twins(baseline):
             if any(m.limit is not None and n in _PICKING for n, m in output.measures.items()):
-                node = signatures[output.signature].outputs[output.name].tensor.partition(":")[0]
-                found[output.signature] = found.get(output.signature, frozenset()) | {node}
+                node = Tensor.parse(signatures[name].outputs[output.name].tensor).node
+                found[name] = found.get(name, frozenset()) | {node}
         return found
 
     def _sites(self, decisions: Decisions) -> list[Site]:
@@ -162,6 +163,13 @@ class Indexer:
             lines = [heading, *report.problems, *report.failures]
             raise MismatchError("\n".join(lines), report=report)
         return report
+
+
+def outputs_with_twins(report: CompareReport) -> Iterator[tuple[str, OutputComparison]]:
+    """With its signature. A report lists only once what twin signatures, as Keras has, share."""
+    for output in report.outputs:
+        twins = (twin for twin, first in report.twins.items() if first == output.signature)
+        yield from ((name, output) for name in (output.signature, *twins))
 
 
 def _has_room(name: str, measure: Measure, rows: int) -> bool:

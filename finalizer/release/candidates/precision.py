@@ -21,7 +21,7 @@ from finalizer.check.thresholds import Thresholds
 from finalizer.measure.drift.comparer import Comparer
 from finalizer.measure.drift.report import CompareReport
 from finalizer.release.candidates.held_out import Queries
-from finalizer.release.candidates.indexing import Indexed, Indexer, IndexReport
+from finalizer.release.candidates.indexing import Indexed, Indexer, IndexReport, outputs_with_twins
 from finalizer.release.candidates.trials import Trial, Trials
 from finalizer.rewrite.decisions import Decisions, Site, Vetoes
 from finalizer.rewrite.passes.lower import bfloat16_matmuls, quantised_tables
@@ -66,8 +66,8 @@ class Quantiser:
         """Raises MismatchError if even `full`, the adopted model, misses the thresholds."""
         comparison = self._compared(self._trials.folder, "Even in full precision")
         judged = frozenset(
-            output.signature
-            for output in comparison.outputs
+            signature
+            for signature, output in outputs_with_twins(comparison)
             if any(each.limit is not None for each in output.measures.values())
         )
         decisions = self._reduce(dataclasses.replace(full.rewritten.decisions, judged=judged))
