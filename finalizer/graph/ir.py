@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -111,12 +111,21 @@ class Graph:
 
         return set(walk((name for name in roots if within is None or name in within), users))
 
-    def freed_by(self, roots: Iterable[Node], keep: Collection[str] = ()) -> list[Node]:
-        """`roots`, and the nodes whose values only they need. What they only wait for stays."""
+    def freed_by(
+        self,
+        roots: Iterable[Node],
+        keep: Collection[str] = (),
+        awaited: Callable[[Node], bool] = lambda _: False,
+    ) -> list[Node]:
+        """`roots`, and the nodes whose values only they need.
+
+        What they only wait for stays, unless `awaited` holds for it.
+        """
         lost = Counter[str]()
 
         def unused_without(node: Node) -> Iterator[Node]:
-            for name in dict.fromkeys(tensor.node for tensor in node.inputs):
+            waits = (name for name in node.controls if awaited(self.nodes[name]))
+            for name in dict.fromkeys([*(tensor.node for tensor in node.inputs), *waits]):
                 lost[name] += 1
                 is_needed = name in self.anchors or name in keep
                 if lost[name] == len(self._users[name]) and not is_needed:

@@ -76,9 +76,13 @@ class Shapes:
     def adopt(self, old: Tensor, new: Tensor) -> None:
         """`new`, which nothing reads yet, has the value of `old`, and so what is known of it."""
         if (dims := self.dims(old)) is not None:
-            self._infer(new.node)
-            self._dims[new] = dims
-            self._static.refine(new, self.partial(new))
+            self.declare(new, dims)
+
+    def declare(self, new: Tensor, dims: tuple[Dim, ...]) -> None:
+        """For a tensor that nothing reads yet."""
+        self._infer(new.node)
+        self._dims[new] = dims
+        self._static.refine(new, self.partial(new))
 
     def _infer(self, name: str) -> None:
         if name not in self._inferred:

@@ -18,7 +18,7 @@ from finalizer.runtime.session import Array, Arrays
 
 GENERAL, QUICK = range(2)  # Among the outputs of a guard's Switch, and the inputs of its Merge.
 # An axis grows to this at most, since the reference may need memory by the square of its size.
-_LARGEST = 256
+LARGEST_AXIS = 256
 
 
 class RequestChange(Hashable, Protocol):
@@ -58,7 +58,7 @@ class Resized:
                 own = value.shape[self.axis]
                 size = self.sizes[min(bisect.bisect_left(self.sizes, own), len(self.sizes) - 1)]
                 least = own if is_image_axis(value, self.axis) else 0
-                if least <= size <= max(_LARGEST, own + self.sizes.step):
+                if least <= size <= max(LARGEST_AXIS, own + self.sizes.step):
                     return {key: resized(value, self.axis, size)}
         return {}
 
@@ -72,6 +72,63 @@ class WithNan:
     def apply(self, signature: Signature, request: Arrays) -> Arrays:
         keys = _keys(signature, request, self.tensor)
         return {key: with_one(request[key], np.nan) for key in keys if request[key].size}
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Most positions of an input of [rows, positions, ...] become `filler`, and others `real`.
+
+    Rows are padded on the right, on the left or with holes. With no `real`, the others stay.
+    """
+
+    tensor: str
+    filler: Hashable
+    real: Hashable = None
+
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        changed = {}
+        for key in _keys(signature, request, self.tensor):
+            if (value := request[key]).ndim > 1 and value.size:
+                changed[key], is_real = value.copy(), _real_positions(*value.shape[:2])
+                changed[key][~is_real] = self.filler
+                if self.real is not None:
+                    changed[key][is_real] = self.real
+        return changed
+
+
+def _real_positions(rows: int, length: int) -> Array:
+    draw = np.random.default_rng(0)
+    is_real = np.arange(length) < draw.integers(1, length // 2 + 2, (rows, 1))
+    is_real[1::4] &= draw.random(is_real[1::4].shape) < 0.7
+    is_real[2::8] = is_real[2::8, ::-1]
+    is_real[:, 0] = True  # A first-token head would otherwise need the whole row.
+    return is_real
+
+
+@dataclass(frozen=True)
+class Shortened:
+    """An input that holds the length of each row gets short ones."""
+
+    tensor: str
+
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        values = {key: request[key] for key in _keys(signature, request, self.tensor)}
+        return {key: np.resize([1, 3, 2], v.shape).astype(v.dtype) for key, v in values.items()}
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Only the first half of an input's rows remain, and each comes twice, in a shuffled order."""
+
+    tensor: str
+
+    def apply(self, signature: Signature, request: Arrays) -> Arrays:
+        values = {key: request[key] for key in _keys(signature, request, self.tensor)}
+        return {
+            key: value[np.random.default_rng(0).permutation(len(value)) // 2]
+            for key, value in values.items()
+            if value.ndim
+        }
 
 
 def is_image_axis(value: Array, axis: int) -> bool:

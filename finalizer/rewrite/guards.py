@@ -24,7 +24,9 @@ from finalizer.inputs.guard_requests import (
 from finalizer.rewrite.decisions import Site
 
 ROLE, OPAQUE = "guard", "opaque"
-_TEST = 2  # Among a guard's inputs, after the two sides.
+OWN_CHECK = "own check"  # The tag of a node that one side waits for, and that runs only with it.
+_SPECULATIVE = "speculative"
+_TEST = 2  # Among a guard's inputs, after the two sides. The sides of further results follow.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,30 @@ def add(graph: Graph, build: Builder, site: Site, guard: Guard) -> Tensor:
     return node.tensor
 
 
+def add_speculative(
+    graph: Graph, build: Builder, site: Site, test: Predicate, general: Node, quick: Node
+) -> list[Tensor]:
+    """For a test that may seldom hold, so that the general side is the one that is priced.
+
+    Each side ends in an IdentityN of its results, which this gives in the same order.
+    """
+    first, *others = zip(graph.outputs(general), graph.outputs(quick), strict=True)
+    inputs = [*first, test.tensor, *(each for pair in others for each in pair)]
+    node = graph[build.op("IdentityN", inputs, "guard")]
+    node.role = ROLE
+    node.tags |= {LoweredGuard(*site, (test.false_on, test.true_on), False), _SPECULATIVE}
+    return [Tensor(node.name, position) for position in _positions(node)]
+
+
+def _positions(guard: Node) -> list[int]:
+    """Of the general side of each result."""
+    return [0, *range(_TEST + 1, len(guard.inputs), 2)]
+
+
+def _rare_side(guard: Node) -> int:
+    return QUICK if _SPECULATIVE in guard.tags else GENERAL
+
+
 def opaque(graph: Graph, tensor: Tensor, shape: Partial = None) -> Tensor:
     """The same value, as a live one. Neither a pass nor the runtime fuses or folds across it."""
     build = Builder(graph, graph[tensor])
@@ -83,13 +109,14 @@ def copies(
 
 
 def unpriced_ends(graph: Graph, node: Node) -> list[Node]:
-    """If the node is a guard, the last nodes of its general side and of its test, which is tiny."""
-    return [graph[node.inputs[each]] for each in (GENERAL, _TEST)] if node.role == ROLE else []
+    """If the node is a guard, the last nodes of its rare side and of its test, which is tiny."""
+    ends = (_rare_side(node), _TEST) if node.role == ROLE else ()
+    return [graph[node.inputs[each]] for each in ends]
 
 
 def usually_run(graph: Graph, roots: Iterable[str], stop: Collection[str] = ()) -> list[Node]:
-    """`roots` and what they need if every test holds, less the nodes in `stop` and behind them."""
-    rare = {node.name for each in _guards(graph) for node in _only_for(graph, each, GENERAL)}
+    """`roots` and what a usual request needs, less the nodes in `stop` and behind them."""
+    rare = {n.name for each in _guards(graph) for n in _only_for(graph, each, _rare_side(each))}
     return [graph[name] for name in graph.ancestors(roots, stop) - rare if name not in stop]
 
 
@@ -99,8 +126,9 @@ def _guards(graph: Graph) -> list[Node]:
 
 def _only_for(graph: Graph, guard: Node, side: int) -> list[Node]:
     last = graph[guard.inputs[side]]
-    is_private = graph.users(last.name) == [guard] and last.name not in graph.anchors
-    return graph.freed_by([last]) if is_private else []
+    is_private = set(graph.users(last.name)) == {guard} and last.name not in graph.anchors
+    is_private &= guard.inputs[GENERAL].node != guard.inputs[QUICK].node
+    return graph.freed_by([last], awaited=lambda n: OWN_CHECK in n.tags) if is_private else []
 
 
 def lower(graph: Graph) -> list[LoweredGuard]:
@@ -118,7 +146,7 @@ def _lower(graph: Graph, guard: Node, live: set[str]) -> LoweredGuard:
             switches[tensor] = build.op("Switch", [tensor, guard.inputs[_TEST]], "switch").node
         return Tensor(switches[tensor], side)
 
-    results = []
+    results: dict[int, list[Tensor]] = {position: [] for position in _positions(guard)}
     for side, nodes in [(each, _only_for(graph, guard, each)) for each in (GENERAL, QUICK)]:
         inside = {node.name for node in nodes} & live
         # An op is skipped if any of its inputs is, so one switch for each entrance will do.
@@ -128,11 +156,14 @@ def _lower(graph: Graph, guard: Node, live: set[str]) -> LoweredGuard:
                 entrance = next((i for i, each in enumerate(inputs) if each.node in live), 0)
                 inputs[entrance] = switched(inputs[entrance], side)
                 graph.connect(node, inputs)
-        result = guard.inputs[side]
-        results.append(result if result.node in inside else switched(result, side))
+        for position, sides in results.items():
+            result = guard.inputs[position + side]
+            sides.append(result if result.node in inside else switched(result, side))
     live.update(switches.values())
-    merged = build.op("Merge", results, "either")
-    graph.replace(guard, "Identity", [merged], T=graph.dtype(merged))
+    merged = {Tensor(guard.name, i): build.op("Merge", results[i], "either") for i in results}
+    first = merged.pop(guard.tensor)
+    graph.replace_uses(merged)
+    graph.replace(guard, "Identity", [first], T=graph.dtype(first))
     guard.role = ""
     (lowered,) = guard.tagged(LoweredGuard)
-    return lowered._replace(merge=merged.node, switches=tuple(switches.values()))
+    return lowered._replace(merge=first.node, switches=tuple(switches.values()))

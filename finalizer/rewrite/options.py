@@ -124,7 +124,9 @@ class RewriteOptions(RewriteChoices):
     """`declared` are the checkpoint keys of the tensors that the user's own code cached.
 
     `request_shapes` has the shape of each input tensor in the requests to price, smallest first.
+    `request_rows` numbers its rows in each of the user's requests, with one number for equal rows.
     """
 
     declared: tuple[str, ...] = ()
     request_shapes: tuple[Mapping[str, tuple[int, ...]], ...] = ()
+    request_rows: tuple[Mapping[str, tuple[int, ...]], ...] = ()

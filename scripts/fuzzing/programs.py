@@ -12,6 +12,7 @@ import tensorflow as tf
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.lower import flat_matmuls, head_transposes, kernel_layout
+from finalizer.rewrite.passes.skip import padding, repeated_rows
 from finalizer.rewrite.pipeline import rewrite
 from finalizer.runtime.session import plain_config
 from finalizer.storage.saved_model import open_saved_model
@@ -117,6 +118,8 @@ _EAGER = [
     (head_transposes, "_SHORTEST_ROW", 0),
     (kernel_layout, "_WORTH_BATCHING_BYTES", 0),
     (kernel_layout, "SMALL_BYTES", 0),
+    (padding, "_LEAST_SECONDS", 0),
+    (repeated_rows, "_LEAST_SECONDS", 0),
 ]
 
 

@@ -98,6 +98,36 @@ def requests_for(canvas: Canvas, seed: int) -> Iterator[Request]:
             yield Request("out of range", _with_one(ordinary, given, bad, draw))
         if (empty := arrays(batch=0))[given.name].size:
             yield Request("out of range", _with_one(empty, given, count, draw))
+    yield from _padded(inputs, arrays(batch=6), draw)
+    for count in (1, 3) if len(inputs) > 1 else ():
+        many, picks = arrays(batch=8), [draw.randrange(count) for _ in range(8)]
+        same = [each.name for each in inputs if each.axes[:1] == ("batch",)]
+        same = same[: -1 if draw.random() < 0.5 else None]
+        yield Request("repeated rows", many | {name: many[name][picks] for name in same})
+
+
+def _padded(inputs: list[Input], arrays: dict, draw: random.Random) -> Iterator[Request]:
+    """Masks, ids and features are 0 at the padded positions, but for one bad value or many."""
+    sequences = [each for each in inputs if each.axes[:2] == ("batch", "length")]
+    for kind in ("right", "left", "holes", "no position", "bad value", "huge") if sequences else ():
+        rows, length = arrays[sequences[0].name].shape[:2]
+        is_real = np.arange(length) < np.array([[draw.randint(1, 3)] for _ in range(rows)])
+        is_real = is_real[:, ::-1] if kind == "left" else is_real
+        is_real = np.array([draw.sample(list(r), length) for r in is_real]) if kind == "holes" else is_real
+        is_real[1] &= kind != "no position"
+        changed = {}
+        for given in sequences:
+            value = changed[given.name] = arrays[given.name].copy()
+            is_float, is_mask = given.dtype == "float32", given.count == 2
+            if is_mask and not is_float and given.dtype != "string":
+                value[is_real], value[~is_real] = 1, 0
+            elif kind == "huge" and is_float:
+                value[~is_real] *= draw.choice([1e3, 1e6])
+            elif kind == "bad value" and given.dtype != "string":
+                value[0, -1] = draw.choice([np.nan, np.inf]) if is_float else 1000
+            elif given.dtype != "string":
+                value[~is_real] = 0
+        yield Request("padded", arrays | changed)
 
 
 def _with_one(arrays: dict, given: Input, value: float, draw: random.Random) -> dict:

@@ -56,6 +56,12 @@ def _multiplied_sizes(at: Site) -> Dims:
     return list(map(product_if_known, pairs)) if len(at.sizes(0)) == len(at.sizes(1)) else None
 
 
+def _added_sizes(at: Site) -> Dims:
+    """Transformers add the length of a cache that they do not have."""
+    first, second = at.sizes(0), at.sizes(1)
+    return first if second == (0,) else second if first == (0,) else None
+
+
 def _pinned_size(at: Site) -> Dims:
     """How `bincount` spells a length that is both the least and the greatest."""
     known, inner = at.known, at.known.graph[at.node.inputs[1]]
@@ -89,7 +95,7 @@ define(
 
 _SCALES = _EXACT.but(hands_on=inputs(2), change=Change.SCALED)
 _CLIPS = _EXACT.but(Kind.COMMUTATIVE, hands_on=inputs(2), change=Change.CONVERTED)
-define("Add AddV2", _SCALES, Kind.COMMUTATIVE, at_extremes=operator.add)
+define("Add AddV2", _SCALES, Kind.COMMUTATIVE, at_extremes=operator.add, sizes=_added_sizes)
 define("Sub", _SCALES, at_extremes=operator.sub)
 define("Mul", _SCALES, Kind.COMMUTATIVE, at_extremes=operator.mul, sizes=_multiplied_sizes)
 define("Maximum", _CLIPS, at_extremes=max)

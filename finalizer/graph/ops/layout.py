@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from finalizer.graph.dimensions import Dim, product, quotient, strided
@@ -14,7 +16,10 @@ LONGEST_SHAPE = 16
 
 
 def _reshape(at: Site) -> Axes:
-    wanted, before = at.sizes(1), at.known.dims(at.node.inputs[0])
+    return [*reshaped_dims(at.known.dims(at.node.inputs[0]), at.sizes(1))]
+
+
+def reshaped_dims(before: Sequence[Dim] | None, wanted: Sequence[Dim | None]) -> list[Dim | None]:
     given = [size for size in wanted if size is not None and size != -1]
     is_implied = before is not None and len(given) == len(wanted) - 1
     rest = quotient(product(before or ()), product(given)) if is_implied else None

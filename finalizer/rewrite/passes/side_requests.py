@@ -26,21 +26,21 @@ def at_least(workspace: Workspace, dim: Dim, size: int, step: int = 1) -> Reques
 
 def nan_in(workspace: Workspace, tensors: Iterable[Tensor]) -> RequestChanges:
     """Puts a NaN into each float input that the tensors are computed from."""
-    inputs = _inputs_behind(workspace, tensors)
+    inputs = inputs_behind(workspace, tensors)
     floats = (each for each in inputs if workspace.graph.dtype(each).is_floating)
-    return tuple(WithNan(_name(workspace, each)) for each in floats)
+    return tuple(WithNan(input_name(workspace, each)) for each in floats)
 
 
 def empty_batch(workspace: Workspace, tensor: Tensor) -> RequestChanges:
-    inputs = _inputs_behind(workspace, [tensor])
-    return tuple(Resized(_name(workspace, each), 0, range(1)) for each in inputs)
+    inputs = inputs_behind(workspace, [tensor])
+    return tuple(Resized(input_name(workspace, each), 0, range(1)) for each in inputs)
 
 
 def _sized(workspace: Workspace, dim: Dim, sizes: range) -> RequestChanges:
     if isinstance(dim, int):
         return ()
     if isinstance(unknown := dim.unknown, Axis):
-        return (Resized(_name(workspace, unknown.tensor), unknown.axis, sizes),)
+        return (Resized(input_name(workspace, unknown.tensor), unknown.axis, sizes),)
     if isinstance(unknown, Strided):
         start, stop = (end * unknown.stride - unknown.offset for end in (sizes.start, sizes.stop))
         return _sized(workspace, unknown.size, range(start, stop, sizes.step * unknown.stride))
@@ -53,11 +53,11 @@ def _sized(workspace: Workspace, dim: Dim, sizes: range) -> RequestChanges:
     return tuple(change for part in parts for change in _sized(workspace, part, sizes))
 
 
-def _inputs_behind(workspace: Workspace, tensors: Iterable[Tensor]) -> list[Tensor]:
+def inputs_behind(workspace: Workspace, tensors: Iterable[Tensor]) -> list[Tensor]:
     behind = workspace.graph.ancestors(each.node for each in tensors)
     return [each for each in workspace.model.inputs if each.node in behind]
 
 
-def _name(workspace: Workspace, tensor: Tensor) -> str:
+def input_name(workspace: Workspace, tensor: Tensor) -> str:
     """As a signature has it. A branch has a copy of each input that it reads."""
     return str(workspace.regions.inputs.get(tensor, tensor))

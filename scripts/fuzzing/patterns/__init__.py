@@ -2,11 +2,11 @@
 
 import inspect
 
-from . import columns, dense, images, rates
+from . import columns, dense, images, masked, rates
 
 PATTERNS = {
     name: pattern
-    for module in (dense, rates, columns, images)
+    for module in (dense, rates, columns, images, masked)
     for name, pattern in inspect.getmembers(module, inspect.isfunction)
     if name[0] != "_" and pattern.__module__ == module.__name__
 }
