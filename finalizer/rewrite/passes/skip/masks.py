@@ -51,6 +51,8 @@ class Masks:
         if not is_float or ops.of(node.op).rounding is Rounding.STEP:
             return False
         has_weights = any(map(self._is_weight, self._values_read(node.tensor)))
+        if node.op == "Reshape" and {u.op for u in self._graph.users(node.name)} == {"MatMul"}:
+            return True  # A dense layer's input, with the positions of all rows on one axis.
         return has_weights or node.op in _LAYERS or not self.heavy.isdisjoint(values)
 
     def _is_weight(self, tensor: Tensor) -> bool:

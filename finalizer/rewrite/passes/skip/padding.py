@@ -67,8 +67,10 @@ def _regions(editor: Editor) -> Iterator[tuple[Node, _Found]]:
             yield members[-1 if region.only_when().changes else 0], (sequences, region)
             if editor.changed:
                 return
-        if sequences.leak and not masked:
-            editor.decline(editor.graph[sequences.start.tensor], sequences.leak)
+        mask = sequences.start.tensor
+        is_surely_one = sequences.masks.penalty(mask) or editor.graph.dtype(mask) == tf.bool
+        if sequences.leak and not masked and is_surely_one:
+            editor.decline(editor.graph[mask], sequences.leak)
 
 
 def _masks(sequences: Sequences, region: Region) -> list[Tensor]:

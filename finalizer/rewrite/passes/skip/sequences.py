@@ -241,7 +241,8 @@ def find_sequences(shapes: AssumedShapes, links: Mapping[Node, Links]) -> Iterat
                 linked[first].append(other)
                 linked[other].append(first)
     for node in (each for each in links if each.op in _MASKING and each.name in masks.heavy):
-        for mask in filter(masks.is_mask, node.inputs):
+        has_values = any(each.node in masks.heavy for each in node.inputs)
+        for mask in filter(masks.is_mask, node.inputs) if has_values else ():
             for axis, length in list(enumerate(shapes[mask]))[1:]:
                 rows, start = shapes[mask][0], Axis(mask, axis)
                 if isinstance(rows, Symbolic) and length != 1 and (rows, start) not in seen:
