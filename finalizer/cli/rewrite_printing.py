@@ -25,6 +25,10 @@ def print_finalize_report(report: FinalizeReport, everything: bool = False) -> N
     page.write(_verdict(report))
     for line in latency_lines(report.check) if report.check else ():
         page.write(line)
+    for each in report.skipped:
+        what = "positions are padding" if each.rule == "skip padding" else "rows are repeats"
+        gain = f" Skipping them: {each.speedup.as_speedup()}." if each.speedup else ""
+        page.write(f"In your requests, {each.share:.0%} of the {what}.{gain}")
     write_requested(page, report)
     is_brief = report.destination is not None and not everything  # `inspect` says what was left.
     _write_cached(page, report, is_brief)

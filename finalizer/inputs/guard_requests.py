@@ -33,6 +33,7 @@ class LoweredGuard(NamedTuple):
     """`merge` and `switches` name its nodes in the written graph, or in one of its functions.
 
     `requests` has one for each side. With `shape_only`, the general side computes no values.
+    `needed_share` names the node, if any, that has the share of the work that the quick side does.
     """
 
     rule: str
@@ -41,6 +42,7 @@ class LoweredGuard(NamedTuple):
     shape_only: bool
     merge: str = ""
     switches: tuple[str, ...] = ()
+    needed_share: str = ""
 
 
 @dataclass(frozen=True)

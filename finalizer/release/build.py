@@ -6,12 +6,15 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from finalizer.base.progress import log
 from finalizer.base.reports import Report
 from finalizer.check.options import CheckOptions
 from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check, Checker
 from finalizer.inputs.read import read_inputs
+from finalizer.measure.skipping import Skipped, skipped_in
 from finalizer.release.candidates.bisection import first_passing
 from finalizer.release.candidates.held_out import split_queries
 from finalizer.release.candidates.precision import PrecisionReport, Quantiser
@@ -20,11 +23,14 @@ from finalizer.release.candidates.tune import TuneReport, tuned
 from finalizer.release.refresh.source import Replaced
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
-from finalizer.rewrite.pipeline import Rewriter
+from finalizer.rewrite.pipeline import Rewriter, Rewritten
 from finalizer.rewrite.report import Changes
 from finalizer.runtime.meta_graph import signatures_of
+from finalizer.runtime.session import Array
 from finalizer.storage import files
-from finalizer.storage.saved_model import SavedModel
+from finalizer.storage.saved_model import SavedModel, open_saved_model
+
+_MOST_NUMBERED = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class FinalizeReport(Changes, Report):
 
     After `inspect`, `destination` and `destination_bytes` are None. Without a check, `check` is.
     `replaced` lists what a refresh replaced. `tuning` and `precision` are None unless asked for.
+    `skipped` says how much of the given requests is padding or repeats.
     """
 
     source: str
@@ -44,6 +51,7 @@ class FinalizeReport(Changes, Report):
     replaced: list[Replaced] = field(default_factory=list)
     tuning: TuneReport | None = None
     precision: PrecisionReport | None = None
+    skipped: list[Skipped] = field(default_factory=list)
 
 
 def build_and_check(
@@ -87,19 +95,44 @@ def build_and_check(
         notes += quantiser.notes
     assert trial.check is not None
     report = report_of(source, trial.rewritten.changes, folder, trial.check.report, notes)
+    if any(guard.needed_share for guard in trial.rewritten.guards):
+        model, timed = open_saved_model(folder, tags), checks.measure_latency
+        report = with_skipped(report, model, trial.rewritten, checks.inputs, timed=timed)
     return dataclasses.replace(report, tuning=tuning, precision=precision), trial.check
 
 
 def priced_for(options: RewriteOptions, source: SavedModel, inputs: Any) -> RewriteOptions:
-    """Has the cost model price the smallest and the largest of the user's requests."""
+    """Has the cost model price the smallest and the largest of the user's requests.
+
+    It also learns which of their rows are equal.
+    """
     signatures = signatures_of(source.meta_graph)
     ends: tuple[dict[str, tuple[int, ...]], ...] = ({}, {})
+    rows = []
     for name, requests in read_inputs(inputs, signatures).items():
+        for request in requests[:_MOST_NUMBERED]:
+            ports = signatures[name].inputs
+            rows.append({ports[k].tensor: _numbered(v) for k, v in request.items() if v.ndim})
         by_size = sorted(requests, key=lambda request: sum(each.size for each in request.values()))
         for shapes, request in zip(ends, by_size[:1] + by_size[-1:], strict=False):
             ports = signatures[name].inputs
             shapes |= {ports[key].tensor: value.shape for key, value in request.items()}
-    return dataclasses.replace(options, request_shapes=ends) if ends[0] else options
+    priced = dataclasses.replace(options, request_shapes=ends, request_rows=tuple(rows))
+    return priced if ends[0] else options
+
+
+def _numbered(value: Array) -> tuple[int, ...]:
+    numbers: dict[object, int] = {}
+    rows = (tuple(np.ravel(row)) if value.dtype == object else row.tobytes() for row in value)
+    return tuple(numbers.setdefault(row, len(numbers)) for row in rows)
+
+
+def with_skipped(
+    report: FinalizeReport, model: SavedModel, made: Rewritten, inputs: Any, *, timed: bool = True
+) -> FinalizeReport:
+    requests = read_inputs(inputs, signatures_of(model.meta_graph))
+    skipped = skipped_in(model, made.guards, requests, timed=timed)
+    return dataclasses.replace(report, skipped=skipped)
 
 
 def report_of(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import tempfile
 
 import tensorflow as tf
 
@@ -18,12 +19,15 @@ from finalizer.release.build import (
     priced_for,
     relabelled,
     report_of,
+    with_skipped,
 )
 from finalizer.release.mlflow_folders import describe_result
 from finalizer.release.options.commands import FinalizeArguments, InspectArguments
 from finalizer.release.refresh.source import Refresh, refreshed
+from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
-from finalizer.rewrite.pipeline import rewrite
+from finalizer.rewrite.passes.skip import padding, repeated_rows
+from finalizer.rewrite.pipeline import Rewriter
 from finalizer.storage import files
 from finalizer.storage.saved_model import open_saved_model
 from finalizer.storage.versioning.version_record import record_check
@@ -42,7 +46,13 @@ def inspect(given: InspectArguments) -> FinalizeReport:
     """
     source = open_saved_model(given.model, given.tags)
     options = priced_for(given.to(RewriteOptions), source, given.inputs)
-    return report_of(source, rewrite(source, options), None, None, [])
+    rewriter, skipping = Rewriter(source, options), (padding.RULE, repeated_rows.RULE)
+    report = report_of(source, rewriter.run(Decisions()).changes, None, None, [])
+    if options.request_rows and any(each.rule in skipping for each in report.rewrites):
+        with tempfile.TemporaryDirectory() as scratch:  # Only the model can tell what it skips.
+            made = rewriter.run(Decisions(), folder := os.path.join(scratch, "model"))
+            return with_skipped(report, open_saved_model(folder), made, given.inputs)
+    return report
 
 
 @takes(FinalizeArguments)

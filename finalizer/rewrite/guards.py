@@ -25,6 +25,7 @@ from finalizer.rewrite.decisions import Site
 
 ROLE, OPAQUE = "guard", "opaque"
 OWN_CHECK = "own check"  # The tag of a node that one side waits for, and that runs only with it.
+NEEDED_SHARE = "needed share"  # The role of the share of the work that a test finds needed.
 _SPECULATIVE = "speculative"
 _TEST = 2  # Among a guard's inputs, after the two sides. The sides of further results follow.
 
@@ -146,6 +147,8 @@ def _lower(graph: Graph, guard: Node, live: set[str]) -> LoweredGuard:
             switches[tensor] = build.op("Switch", [tensor, guard.inputs[_TEST]], "switch").node
         return Tensor(switches[tensor], side)
 
+    tested = graph.freed_by([graph[guard.inputs[_TEST]]])
+    share = next((node.name for node in tested if node.role == NEEDED_SHARE), "")
     results: dict[int, list[Tensor]] = {position: [] for position in _positions(guard)}
     for side, nodes in [(each, _only_for(graph, guard, each)) for each in (GENERAL, QUICK)]:
         inside = {node.name for node in nodes} & live
@@ -166,4 +169,4 @@ def _lower(graph: Graph, guard: Node, live: set[str]) -> LoweredGuard:
     graph.replace(guard, "Identity", [first], T=graph.dtype(first))
     guard.role = ""
     (lowered,) = guard.tagged(LoweredGuard)
-    return lowered._replace(merge=first.node, switches=tuple(switches.values()))
+    return lowered._replace(merge=first.node, switches=(*switches.values(),), needed_share=share)

@@ -113,7 +113,11 @@ def _padded(inputs: list[Input], arrays: dict, draw: random.Random) -> Iterator[
         rows, length = arrays[sequences[0].name].shape[:2]
         is_real = np.arange(length) < np.array([[draw.randint(1, 3)] for _ in range(rows)])
         is_real = is_real[:, ::-1] if kind == "left" else is_real
-        is_real = np.array([draw.sample(list(r), length) for r in is_real]) if kind == "holes" else is_real
+        is_real = (
+            np.array([draw.sample(list(r), length) for r in is_real])
+            if kind == "holes"
+            else is_real
+        )
         is_real[1] &= kind != "no position"
         changed = {}
         for given in sequences:

@@ -26,8 +26,13 @@ _LOG = "finalizer_guard_log"
 
 
 def with_log(
-    model: SavedModel, guards: Sequence[LoweredGuard], forced: Collection[LoweredGuard]
+    model: SavedModel,
+    guards: Sequence[LoweredGuard],
+    forced: Collection[LoweredGuard],
+    *,
+    shares: bool = False,
 ) -> SavedModel:
+    """With `shares`, the log has each guard's needed share in place of its result's shape."""
     meta_graph = copy.deepcopy(model.meta_graph)
     numbers = {guard.merge: number for number, guard in enumerate(guards)}
     switches = {name for guard in forced for name in guard.switches}
@@ -36,7 +41,8 @@ def with_log(
     for scope in (top, *(_Scope(nodes_of(each), is_function=True) for each in functions)):
         for node in list(scope.nodes):
             if node.op == "Merge" and node.name in numbers:
-                scope.log_side(node, numbers[node.name])
+                number = numbers[node.name]
+                scope.log_side(node, number, guards[number].needed_share if shares else "")
             elif node.op == "Switch" and node.name in switches:
                 # Grappler would fold a constant, and then fuse ops that a real guard keeps apart.
                 node.input[1] = scope.add("NotEqual", [node.input[1]] * 2, T=tf.bool)[0]
@@ -66,17 +72,24 @@ class _Scope:
         node = attributes.build(op, attrs)
         node.name, node.input[:] = f"{_LOG}/{len(self.nodes)}", inputs
         self.nodes.append(node)
-        outputs = enumerate(op_definition(op).output_arg)
+        return self._outputs(node)
+
+    def _outputs(self, node: Any) -> list[str]:
+        outputs = enumerate(op_definition(node.op).output_arg)
         ports = [f"{each.name}:0" if self.is_function else index for index, each in outputs]
         return [*(f"{node.name}:{port}" for port in ports), f"^{node.name}"]
 
-    def log_side(self, merge: Any, number: int) -> None:
+    def log_side(self, merge: Any, number: int, share: str) -> None:
         """The Merge becomes an Identity, which waits for the log."""
         dtype = tf.as_dtype(merge.attr["T"].type)
         result, side, _ = self.add("Merge", merge.input, T=dtype, N=2)
-        shape = self.add("Shape", [result], T=dtype)[0]
+        if share:
+            noted = next(self._outputs(node)[0] for node in self.nodes if node.name == share)
+        else:
+            noted = self.add("Shape", [result], T=dtype)[0]
         form = {"template": f"{number} %s %s", "summarize": -1}
-        line = self.add("StringFormat", [side, shape], T=[tf.int32] * 2, **form)[0]
+        types = [tf.int32, tf.float32 if share else tf.int32]
+        line = self.add("StringFormat", [side, noted], T=types, **form)[0]
         entry = [self._table(), line, side]
         logged = self.add("LookupTableInsertV2", entry, Tin=tf.string, Tout=tf.int32)
         merge.op, merge.input[:] = "Identity", [result, *logged]

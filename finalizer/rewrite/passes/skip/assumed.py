@@ -114,7 +114,9 @@ class AssumedShapes:
             if derived is None or len(derived) != len(proved):
                 derived = [None] * len(proved)
             self._dims[tensor] = tuple(
-                self._plain(dim if size is None or self._is(dim, size) else size, Axis(tensor, axis))
+                self._plain(
+                    dim if size is None or self._is(dim, size) else size, Axis(tensor, axis)
+                )
                 for axis, (size, dim) in enumerate(zip(proved, derived, strict=True))
             )
             if len(proved) <= 1 and not is_origin:

@@ -60,9 +60,10 @@ class Needed:
             build.both(needed, q, "lost") if is_position else q for _, q, is_position in attended
         ]
         whole = [build.op("Any", [each, 1], "whole_rows", keep_dims=True) for each in lost]
-        unsafe = build.op("LogicalNot", [self._is_safe()], "unsafe")
+        # Grappler would turn `not a < b` into `a >= b`, which is false for NaN too.
+        needed = build.where(self._is_safe(), self._either([needed, *whole]), True, "needed")
         shape = sizes.vector([sequences.rows, sequences.length])
-        return build.op("BroadcastTo", [self._either([needed, *whole, unsafe]), shape], "needed")
+        return build.op("BroadcastTo", [needed, shape], "needed")
 
     def _either(self, tests: list[Tensor]) -> Tensor:
         return functools.reduce(lambda a, b: self._build.op("LogicalOr", [a, b], "needed"), tests)

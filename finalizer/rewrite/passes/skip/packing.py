@@ -146,7 +146,9 @@ class Packing:
         dims = self._shapes[node.tensor]
         inputs = [self._token(each, len(dims)) for each in operands(node).values()]
         count = -1 if node.op == "Reshape" else self._count
-        sizes = [count, *dims[1:]] if self._sequences.is_flat(node.tensor) else [1, count, *dims[2:]]
+        sizes = (
+            [count, *dims[1:]] if self._sequences.is_flat(node.tensor) else [1, count, *dims[2:]]
+        )
         shape = self._vector(sizes) if is_shaped(node) else None
         return resized(self._build, node, inputs, shape)
 

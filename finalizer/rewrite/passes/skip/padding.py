@@ -91,7 +91,7 @@ def _skip(at: Attempt, found: _Found) -> Replacement:
     needed = Needed(at, sequences, region).positions()
     needed = prefiltered(at, Predicate(is_large, padded, ()), needed, [[True]])
     share = build.op("Mean", [build.cast(needed, tf.float32), [0, 1]], "needed_share")
-    test = Predicate(is_share_below(build, share, most_needed), padded, ())
+    test = Predicate(is_share_below(at, share, most_needed), padded, ())
     packing = Packing(at, sequences, region, needed)
     detail = f"{len(region.members)} ops skip padded positions, if a request has {least} or more"
     return region.guarded(at, test, packing.entries, list(map(packing.exit, region.exits)), detail)

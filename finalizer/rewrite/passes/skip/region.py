@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from finalizer.base.walk import post_order, walk
 from finalizer.graph import ops
-from finalizer.graph.builder import Builder
 from finalizer.graph.dimensions import Dim, product
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.inputs.guard_requests import RequestChanges, Resized
@@ -210,8 +209,9 @@ def _copied(graph: Graph, node: Node, copies: Mapping[str, str]) -> Node:
     return copy
 
 
-def is_share_below(build: Builder, share: Tensor, most: float) -> Tensor:
+def is_share_below(at: Attempt, share: Tensor, most: float) -> Tensor:
     """Whether some of the work is needed, but little enough."""
+    build, at.graph[share].role = at.build, guards.NEEDED_SHARE
     return build.both(build.less(0, share), build.less(share, most), "is_worth_it")
 
 

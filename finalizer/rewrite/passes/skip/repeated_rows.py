@@ -65,7 +65,7 @@ def _once_for_each(at: Attempt, tower: Tower) -> Replacement:
     count = build.add(build.op("Max", [numbers, 0], "distinct"), 1, "distinct")
     counts = (count, build.op("Size", [numbers], "rows"))
     share = build.div(*(build.cast(each, tf.float32) for each in counts), "needed_share")
-    test = Predicate(is_share_below(build, share, _MOST_DISTINCT), request, ())
+    test = Predicate(is_share_below(at, share, _MOST_DISTINCT), request, ())
     distinct = _OnDistinctRows(at, tower, numbers, count, OnlyWhen(repeats, tower.rows, 2))
     detail = f"{len(region.members)} ops run once for each distinct row of {tower.description}"
     return region.guarded(

@@ -131,7 +131,9 @@ class Sequences:
                 raise _Leak(f"{node.op} at {node.label} treats positions differently")
             mixed -= set(links.passed[axis])
         flat = [each for each in (node.tensor, *operands(node).values()) if self.is_flat(each)]
-        if flat and (mixed or not self.members.issuperset(map(self.shapes.graph.__getitem__, flat))):
+        if flat and (
+            mixed or not self.members.issuperset(map(self.shapes.graph.__getitem__, flat))
+        ):
             raise _Leak(f"{node.op} at {node.label} needs every position")
         if mixed:
             self.gates[node] = self._gate(node, mixed)
@@ -236,10 +238,10 @@ def find_sequences(shapes: AssumedShapes, links: Mapping[Node, Links]) -> Iterat
         inputs = list(operands(node).values())
         groups = [([a], s) for a, s in (*own.passed.items(), *own.mixed.items())]
         for results, sources in [*groups, *(([], each) for each in own.summed)]:
-            first, *others = [*results, *(Axis(inputs[i], axis) for i, axis in sources)]
-            for other in others:
-                linked[first].append(other)
-                linked[other].append(first)
+            group = [*results, *(Axis(inputs[i], axis) for i, axis in sources)]
+            for other in group[1:]:
+                linked[group[0]].append(other)
+                linked[other].append(group[0])
     for node in (each for each in links if each.op in _MASKING and each.name in masks.heavy):
         has_values = any(each.node in masks.heavy for each in node.inputs)
         for mask in filter(masks.is_mask, node.inputs) if has_values else ():
