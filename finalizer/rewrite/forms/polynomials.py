@@ -56,6 +56,17 @@ def scalar_value(graph: Graph, tensor: Tensor) -> float | None:
     return math.pow(float(value), power)
 
 
+def is_filled_with(graph: Graph, tensor: Tensor, number: float) -> bool:
+    """Whether it is spelled out to hold nothing else."""
+    node = graph[tensor]
+    if node.op in ("ZerosLike", "OnesLike") and node.name not in graph.fed:
+        return number == (node.op == "OnesLike")
+    while node.op in ("Fill", "Cast") and node.name not in graph.fed:
+        node = graph[node.inputs[-1]]
+    value = graph.constant_value(node.tensor)
+    return value is not None and value.dtype != object and bool((value == number).all())
+
+
 def _expand(graph: Graph, tensor: Tensor, nodes: list[Node], depth: int) -> Terms:
     if (number := scalar_value(graph, tensor)) is not None:
         return {(): number}

@@ -21,6 +21,16 @@ def _tokens_and_mask(c):
 def _normalised(c, x):
     if c.maybe(0.3):
         return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, True) + 1e-5)
+    if c.maybe(0.3):  # As Keras 2 spells it.
+        shape = tf.shape(x)
+        rows = shape[0] * shape[1]
+        normal = tf.compat.v1.nn.fused_batch_norm(
+            tf.reshape(x, [1, rows, shape[2], 1]),
+            tf.ones([rows]),
+            tf.zeros([rows]),
+            data_format="NCHW",
+        )[0]
+        return tf.reshape(normal, shape) * c.weight(x.shape[-1]) + c.weight(x.shape[-1])
     mean, variance = tf.nn.moments(x, [-1], keepdims=True)
     beta, gamma = c.weight(x.shape[-1]), c.weight(x.shape[-1], positive=True)
     return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-5)

@@ -11,13 +11,14 @@ from __future__ import annotations
 import math
 
 from finalizer.graph import ops
+from finalizer.graph.dimensions import product
 from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.ops.known import integers_in
 from finalizer.graph.patterns import Match, Pattern, constant, either, fixed, op, tensor_where
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import bias_after
 from finalizer.rewrite.forms.matmuls import Matmul, why_not_regrouped
-from finalizer.rewrite.forms.polynomials import scalar_value
+from finalizer.rewrite.forms.polynomials import is_filled_with, scalar_value
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
 from finalizer.rewrite.passes.rule import Attempt, Decline, Replacement, decline_if, require, rule
 from finalizer.rewrite.tags import STAYS_FINITE
@@ -56,11 +57,36 @@ def _pattern(graph: Graph) -> Pattern:
     )
 
 
+def _as_batch_norm(graph: Graph) -> Pattern:
+    """Keras 2's spelling for an epsilon from 1.001e-5: each row is a channel, in training mode."""
+
+    def filled(number: float) -> Pattern:
+        return tensor_where(lambda each: is_filled_with(graph, each, number))
+
+    def is_over_rows(node: Node) -> bool:
+        return node.attr("is_training") and node.attr("data_format") == "NCHW"
+
+    rows = op("Reshape", "x", ..., name="rows")
+    norm = op(ops.BATCH_NORMS, rows, filled(1), filled(0), ..., name="norm", where=is_over_rows)
+    normal = op("Reshape", norm, ..., name="normal")
+    return op(ops.ADDS, op("Mul", normal, fixed("gamma")), fixed("beta"))
+
+
 def _recognise(at: Attempt) -> tuple[Match, int, float]:
     """A layer norm over the last axis, with its width and its epsilon."""
-    found, shapes = at.match(_pattern(at.graph), at.node.tensor), at.shapes
-    dims, epsilon = require(shapes.dims(found["x"])), scalar_value(at.graph, found["epsilon"])
+    pattern, shapes = either(_pattern(at.graph), _as_batch_norm(at.graph)), at.shapes
+    found = at.match(pattern, at.node.tensor)
+    dims = require(shapes.dims(found["x"]))
     width = require(dims[-1] if len(dims) > 1 and isinstance(dims[-1], int) else None)
+    epsilon: float | None
+    if "norm" in found:
+        channels = product(dims[:-1])
+        require(shapes.dims(found["rows"]) == (1, channels, width, 1))
+        require(shapes.dims(found["normal"]) == dims)
+        require(all(shapes.dims(each) == (channels,) for each in found.node("norm").inputs[1:3]))
+        epsilon = found.node("norm").attr("epsilon")
+    else:
+        epsilon = scalar_value(at.graph, found["epsilon"])
     if epsilon is None or epsilon < 0 or at.node.attr("data_format") == "NCHW":
         raise Decline
     axes = (integers_in(shapes, each.inputs[1]) for each in found.nodes if each.op == "Mean")

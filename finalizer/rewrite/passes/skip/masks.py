@@ -15,6 +15,7 @@ from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.ops.records import Kind, Rounding
 from finalizer.graph.patterns import either, match, op, tensor_where
 from finalizer.inputs.guard_requests import Padded, RequestChange, RequestChanges, Shortened
+from finalizer.rewrite.forms.polynomials import is_filled_with
 from finalizer.rewrite.passes.side_requests import input_name
 from finalizer.rewrite.passes.skip.assumed import AssumedShapes
 from finalizer.rewrite.passes.skip.links import links_of
@@ -82,19 +83,10 @@ class Masks:
             self._penalties[each] = largest if largest >= _LEAST_PENALTY else 0
         return self._penalties[tensor]
 
-    def is_zero(self, tensor: Tensor) -> bool:
-        zero = tensor_where(lambda each: self._is_all(each, 0))
-        pattern = either(zero, op("ZerosLike", ...), op("Fill", "shape", zero), op("Cast", zero))
-        return match(self._graph, pattern, tensor) is not None
-
-    def _is_all(self, tensor: Tensor, number: int) -> bool:
-        value = self._graph.constant_value(tensor)
-        return value is not None and bool((value == number).all())
-
     def narrowest(self, mask: Tensor) -> Tensor:
         """A tensor that broadcasts to the mask. Keras spreads one over every head and query."""
         graph = self._graph
-        everywhere = op("Fill", "shape", tensor_where(lambda each: self._is_all(each, 1)))
+        everywhere = tensor_where(lambda each: is_filled_with(graph, each, 1))
         spread = either(op("LogicalAnd", everywhere, "x"), op({"BroadcastTo", "Tile"}, "x", ...))
         while (found := match(graph, spread, mask)) and links_of(self._shapes, graph[mask]):
             mask = found["x"]

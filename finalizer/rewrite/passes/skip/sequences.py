@@ -18,6 +18,7 @@ from finalizer.graph import ops
 from finalizer.graph.dimensions import Axis, Dim, Symbolic, product
 from finalizer.graph.ir import Node, Tensor
 from finalizer.graph.ops.known import integers_in, slice_indices
+from finalizer.rewrite.forms.polynomials import is_filled_with
 from finalizer.rewrite.passes.skip import peaks
 from finalizer.rewrite.passes.skip.assumed import FIRST, LAST, AssumedShapes
 from finalizer.rewrite.passes.skip.gates import Attended, Gate, Gated, Read, Weighted
@@ -192,7 +193,8 @@ class Sequences:
         """Those that hold already come first, since they need no further mask."""
         sources = dict(self.links[node].passed[Axis(node.tensor, axis)])
         factors = {"Mul": [0, 1], "RealDiv": [0]}.get(node.op, [0] * (node.op in _LAYOUT))
-        is_zero = [self.masks.is_zero(each) for each in node.inputs[1:] if node.op in ops.SELECTS]
+        choices = node.inputs[1:] if node.op in ops.SELECTS else ()
+        is_zero = [is_filled_with(self.shapes.graph, each, 0) for each in choices]
         factors += [1 if is_zero[1] else 2] if any(is_zero) else []
         found = (self._zero(node.inputs[i], sources[i]) for i in factors if i in sources)
         yield from sorted(filter(None, found), key=lambda each: not each.path)

@@ -1,0 +1,10 @@
+import pytest
+
+from finalizer.rewrite.passes.skip import padding, repeated_rows
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """So that requests of a few rows take the quick sides."""
+    for module in (padding, repeated_rows):
+        monkeypatch.setattr(module, "_LEAST_SECONDS", 0)
