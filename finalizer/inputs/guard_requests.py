@@ -120,17 +120,26 @@ class Shortened:
 
 @dataclass(frozen=True)
 class Repeated:
-    """Only the first half of an input's rows remain, and each comes twice, in a shuffled order."""
+    """The first half of an input's rows are made to differ, and each comes twice, shuffled."""
 
     tensor: str
 
     def apply(self, signature: Signature, request: Arrays) -> Arrays:
-        values = {key: request[key] for key in _keys(signature, request, self.tensor)}
-        return {
-            key: value[np.random.default_rng(0).permutation(len(value)) // 2]
-            for key, value in values.items()
-            if value.ndim
-        }
+        changed = {}
+        for key in _keys(signature, request, self.tensor):
+            if (value := request[key]).ndim and value.size:
+                picks = np.random.default_rng(0).permutation(len(value)) // 2
+                changed[key] = np.concatenate([_varied(value[i : i + 1], i) for i in picks])
+        return changed
+
+
+def _varied(row: Array, number: int) -> Array:
+    """An id only shrinks, and so stays in range."""
+    if row.dtype.kind == "f":
+        return row * row.dtype.type(0.5 + 1 / (2 + int(number)))
+    if row.dtype.kind in "iu" and row.max() > 1:
+        return np.where(row > 1, np.maximum(row, 1 + number % 100) - number % 100, row).astype(row.dtype)
+    return np.roll(row, number, 1) if row.ndim > 1 else row
 
 
 def is_image_axis(value: Array, axis: int) -> bool:

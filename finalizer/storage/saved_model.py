@@ -22,6 +22,7 @@ from finalizer.storage.files import (
     GRAPH_FILES,
     PathLike,
     as_path,
+    has_graph,
     list_folder,
     refuse_dangling_link,
 )
@@ -76,8 +77,7 @@ def check_files(model: SavedModel) -> None:
     _check_assets(model)
 
 
-def is_saved_model(folder: str) -> bool:
-    return any(tf.io.gfile.exists(os.path.join(folder, name)) for name in GRAPH_FILES)
+is_saved_model = has_graph
 
 
 def is_keras_file(path: str) -> bool:

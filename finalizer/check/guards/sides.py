@@ -113,17 +113,21 @@ class GuardCheck:
                 break
 
     def _supplied(self) -> dict[str, list[RequestChanges]]:
-        """A quick side that the servers have run already needs no request of its own."""
         found: dict[str, list[RequestChanges]] = {name: [] for name, _ in self._outputs}
         for name, guard in self._outputs:
-            found[name] += (
-                guard.requests if (guard, QUICK) in self._left else [guard.requests[GENERAL]]
-            )
+            found[name] += guard.requests if self._needs_own(guard) else [guard.requests[GENERAL]]
         return found
+
+    def _needs_own(self, guard: LoweredGuard) -> bool:
+        """Whether the quick side needs its rule's request, though the servers may have run it.
+
+        One that skips work does: a single user, or padding on the right, tests too little of it.
+        """
+        return (guard, QUICK) in self._left or bool(guard.needed_share)
 
     def _calls_for_quick_sides(self) -> list[Call]:
         earlier = self._earlier
-        wanted = [(n, g.requests[QUICK]) for n, g in self._outputs if (g, QUICK) in self._left]
+        wanted = [(n, g.requests[QUICK]) for n, g in self._outputs if self._needs_own(g)]
         calls = [
             Call(name, inputs, None, position=len(earlier))
             for name, changes in dict.fromkeys(wanted)

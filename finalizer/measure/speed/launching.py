@@ -47,8 +47,8 @@ class Launcher:
         self.is_embedded = not isinstance(chosen, ExternalServer)
         if not isinstance(chosen, ExternalServer):
             # In this process it would share memory, and Python's lock, with the clients.
-            arguments = ["-m", "finalizer", "serve", *(f"--import={each}" for each in imports)]
-            chosen = BinaryServer(sys.executable, *arguments)
+            arguments = ["serve", "--no-config", *(f"--import={each}" for each in imports)]
+            chosen = BinaryServer(sys.executable, "-m", "finalizer", *arguments)
         self._server = chosen
 
     @contextlib.contextmanager

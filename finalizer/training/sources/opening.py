@@ -112,6 +112,7 @@ class Sources(contextlib.ExitStack):
     def _relabel_error(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if isinstance(error, FinalizerError):
             error.args, error.report = self.relabelled((error.args, error.report))
+            error.progress = self.relabelled(error.progress)
 
     def _relabel_record(self, record: logging.LogRecord) -> bool:
         record.msg, record.args = self.relabelled(record.getMessage()), ()

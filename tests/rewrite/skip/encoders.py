@@ -1,5 +1,7 @@
 """Small models of masked sequences, and a way to see how much of a request a guard skips."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -20,7 +22,7 @@ def dense(x, seed, units=WIDTH):
 
 def normalised(x):
     mean, variance = tf.nn.moments(x, [-1], keepdims=True)
-    return tf.nn.batch_normalization(x, mean, variance, weight(WIDTH), weight(WIDTH, seed=1), 1e-12)
+    return tf.nn.batch_normalization(x, mean, variance, weight(WIDTH), weight(WIDTH, seed=1), 1e-5)
 
 
 def additive(scores, mask, penalty=1e4):
@@ -55,21 +57,37 @@ def request(*rows):
 
 
 class Skipping(SmallGraph):
-    """After all passes."""
+    """After all passes. Its sessions stay open until the test ends."""
+
+    open_sessions = contextlib.ExitStack()
 
     def __init__(self, build, **specs):
         super().__init__(build, **specs)
         run_passes(self.workspace)
+        graph, self._sessions = self.workspace.graph.clone(), {}
+        self._guards = [each for each in guards.lower(graph) if each.needed_share]
+        self._lowered = graph.to_graph_def(self.source.graph_def.versions)
 
     def needed_shares(self, rule, **fed):
         """One for each of the rule's rewrites, which must not lie inside another guard."""
-        graph = self.workspace.graph.clone()
-        names = [g.needed_share for g in guards.lower(graph) if g.rule == rule and g.needed_share]
-        graph_def = graph.to_graph_def(self.source.graph_def.versions)
-        meta_graph = v1.MetaGraphDef(graph_def=graph_def, signature_def=self.source.signature_def)
-        outputs = meta_graph.signature_def["serving_default"].outputs
-        outputs.clear()
-        for index, name in enumerate(names):
-            outputs[str(index)].name, outputs[str(index)].dtype = f"{name}:0", 1
-        with SessionModel("", meta_graph) as model:
-            return [float(each) for each in model.run("serving_default", fed).values()]
+        signature = type(self.source.signature_def["serving_default"])()
+        signature.inputs.MergeFrom(self.source.signature_def["serving_default"].inputs)
+        for index, guard in enumerate(each for each in self._guards if each.rule == rule):
+            port = signature.outputs[str(index)]
+            port.name, port.dtype = f"{guard.needed_share}:0", tf.float32.as_datatype_enum
+        return list(map(float, self._answer(rule, self._lowered, signature, fed).values()))
+
+    def _graph_defs(self):
+        return self.source.graph_def, self._lowered
+
+    def _run(self, graph_def, fed):
+        signature = self.source.signature_def["serving_default"]
+        return self._answer(graph_def is self._lowered, graph_def, signature, fed)
+
+    def _answer(self, key, graph_def, signature, fed):
+        if key not in self._sessions:
+            meta_graph = v1.MetaGraphDef(graph_def=graph_def, signature_def={"only": signature})
+            self._sessions[key] = self.open_sessions.enter_context(SessionModel("", meta_graph))
+        ports = self._sessions[key].signatures["only"].inputs
+        cast = {k: np.asarray(v, ports[k].dtype.as_numpy_dtype) for k, v in fed.items()}
+        return self._sessions[key].run("only", cast)

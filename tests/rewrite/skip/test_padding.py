@@ -116,8 +116,8 @@ def test_a_mask_may_hold_other_numbers_than_0_and_1():
     assert skips(small, **fed) == 10 / 16
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
-def test_a_padded_value_that_is_not_finite_or_overflows_keeps_its_effect(value):
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e16])
+def test_a_padded_value_that_is_not_finite_or_near_overflow_keeps_its_effect(value):
     small, fed = Skipping(pooled, **SPECS), request("11......", "111.....")
     fed["x"][0, 6, 0] = value
     assert skips(small, **fed) == 0
@@ -298,7 +298,8 @@ def test_keras_attention_and_pooling(tmp_path, given):
 
     ids = RIGHT["mask"] * np.arange(1, 9, dtype=np.int32)
     serve(None, tf.constant(ids))
-    held = {"layers": [embedding, attend, norm, wide, narrow]}
+    own = [each for layer in (embedding, attend, norm, wide, narrow) for each in layer.weights]
+    held = {"weights": [each if isinstance(each, tf.Variable) else each.value for each in own]}
     source = save_module(tmp_path / "m", held, serve, {"ids": SPECS["mask"]})
     report = finalizer.finalize(source, tmp_path / "out", {"ids": ids}, server="embedded")
     assert [each.share for each in report.skipped] == [pytest.approx(17 / 32, abs=1e-4)]

@@ -69,7 +69,7 @@ def _regions(editor: Editor) -> Iterator[tuple[Node, _Found]]:
                 return
         mask = sequences.start.tensor
         is_surely_one = sequences.masks.penalty(mask) or editor.graph.dtype(mask) == tf.bool
-        if sequences.leak and not masked and is_surely_one:
+        if sequences.leak and is_surely_one:
             editor.decline(editor.graph[mask], sequences.leak)
 
 
@@ -106,9 +106,7 @@ def _where_it_pays(at: Attempt, sequences: Sequences, region: Region) -> tuple[i
     has_layers = any(node.op in PRODUCTS for node in packed)
     require(is_preferred or has_layers)
     is_much = work.seconds >= _LEAST_SHARE * whole.seconds
-    require(
-        is_preferred or is_much, sequences.leak or "it would save too little of a request's time"
-    )
+    require(is_preferred or is_much)
     crossing = {
         each
         for node in members

@@ -57,7 +57,7 @@ def _once_for_each(at: Attempt, tower: Tower) -> Replacement:
     require(least <= region.shapes.pinned.get(tower.rows, LARGEST_AXIS))
     names = [input_name(workspace, each) for each in inputs_behind(workspace, tower.sources)]
     repeats = tuple(map(Repeated, names))
-    request = region.at_least({tower.rows: max(least, 4)}) + repeats
+    request = region.at_least({tower.rows: max(least, 8)}) + repeats
     sizes = region.sizes(at)
     is_large = build.at_least(sizes.of(tower.rows), least, "is_large")
     is_large = build.both(sizes.fit(region.shapes), is_large, "is_large")

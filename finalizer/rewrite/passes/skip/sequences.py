@@ -26,7 +26,7 @@ from finalizer.rewrite.passes.skip.links import Links, keeps_rows_apart, operand
 from finalizer.rewrite.passes.skip.masks import PRODUCTS, Masks
 from finalizer.rewrite.passes.skip.region import reads_only_shape, without_cycles
 
-_LAYOUT = ops.VIEWS | {"Transpose"}
+_LAYOUT = ops.VIEWS | ops.SLICES | {"Transpose"}
 _MASKING = ops.ADDS | ops.SELECTS | PRODUCTS | {"Sub", "Mul"}
 _Sources = set[tuple[int, int]]
 
