@@ -16,13 +16,11 @@ find_or_install_uv() {
     echo "$own/bin/uv"
 }
 
-# prepare LINE [EXTRAS]: LINE is "estimator" (TensorFlow 2.15.1) or "newest", or "hub": the
-# first with transformers, which builds the benchmarks' public models.
+# prepare LINE [EXTRAS]: LINE is "estimator" (TensorFlow 2.15.1) or "newest".
 prepare() {
     local line="$1" extras="${2:-}" venv="$root/.venvs/$1"
     case "$line" in
         estimator) extras="estimator${extras:+,$extras}" ;;
-        hub) extras="estimator,hub${extras:+,$extras}" ;;
         newest) ;;
         *) echo "Unknown TensorFlow line '$line'. Choose estimator or newest." >&2; exit 2 ;;
     esac

@@ -35,10 +35,10 @@ def _by_output(help: str, metavar: str = "[OUTPUT=]VALUE", **details: Any) -> An
 
 class InputsOption(Options):
     inputs: Any = option(
-        "Requests for the model, in a .npz, .npy, JSON, CSV or TFRecord file.",
+        "Requests for the model, in a .npz, .npy, JSON, CSV, Parquet or TFRecord file.",
         default=None,
-        in_python="Or a dict of arrays, a list of such dicts, or either by signature name. Where "
-        "requests are needed and none are given, they are generated.",
+        in_python="Or a dict of arrays, a list of such dicts, a DataFrame or a tf.data.Dataset, "
+        "or any of those by signature name. Where requests are needed and none are given, they are generated.",
         metavar="FILE",
     )
 

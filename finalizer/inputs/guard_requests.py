@@ -138,7 +138,9 @@ def _varied(row: Array, number: int) -> Array:
     if row.dtype.kind == "f":
         return row * row.dtype.type(0.5 + 1 / (2 + int(number)))
     if row.dtype.kind in "iu" and row.max() > 1:
-        return np.where(row > 1, np.maximum(row, 1 + number % 100) - number % 100, row).astype(row.dtype)
+        return np.where(row > 1, np.maximum(row, 1 + number % 100) - number % 100, row).astype(
+            row.dtype
+        )
     return np.roll(row, number, 1) if row.ndim > 1 else row
 
 

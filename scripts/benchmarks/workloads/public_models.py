@@ -186,7 +186,7 @@ def public_model(name: str) -> Path:
     if folder.exists():
         return folder
     if name in _NEED_TENSORFLOW_2_15 and not importlib.util.find_spec("transformers"):
-        _build_in_hub_environment(name)
+        _build_on_tensorflow_2_15(name)
         return folder
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache, prefix=".building-") as scratch:
@@ -195,9 +195,9 @@ def public_model(name: str) -> Path:
     return folder
 
 
-def _build_in_hub_environment(name: str) -> None:
-    script = """set -e; source "$1/environment.sh"; prepare hub
-        PYTHONPATH="$1" "$root/.venvs/hub/bin/python" -m "${@:2}" >&2"""
+def _build_on_tensorflow_2_15(name: str) -> None:
+    script = """set -e; source "$1/environment.sh"; prepare estimator hub
+        PYTHONPATH="$1" "$root/.venvs/estimator/bin/python" -m "${@:2}" >&2"""
     module = "benchmarks.workloads.public_models"  # `__name__` may be "__main__".
     subprocess.run(["bash", "-c", script, "bash", _SCRIPTS, module, name], check=True)
 

@@ -17,7 +17,9 @@ SPECS = {"x": spec(None, None, WIDTH), "mask": spec(None, None, dtype=tf.int32)}
 
 def dense(x, seed, units=WIDTH):
     width = x.shape[-1]
-    return tf.tensordot(x, weight(width, units, seed=seed) / width**0.5, 1) + weight(units, seed=seed)
+    return tf.tensordot(x, weight(width, units, seed=seed) / width**0.5, 1) + weight(
+        units, seed=seed
+    )
 
 
 def normalised(x):

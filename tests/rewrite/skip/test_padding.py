@@ -242,8 +242,8 @@ def test_it_declines_a_penalty_that_the_weights_can_outweigh(tmp_path):
 
 
 def test_the_report_gives_the_share_of_padding_and_the_gain(tmp_path, capsys):
-    source = export(tmp_path)
-    report = finalizer.finalize(source, tmp_path / "out", RIGHT, server="embedded")
+    source, timed = export(tmp_path), {"measure_latency": True}
+    report = finalizer.finalize(source, tmp_path / "out", RIGHT, server="embedded", **timed)
     assert not report.notes and report.check.guards >= 2
     for each in (report, finalizer.inspect(source, inputs=RIGHT)):
         (skipped,) = each.skipped

@@ -35,11 +35,15 @@ def distinct(small, **fed):
     return pytest.approx(share)
 
 
-@pytest.mark.parametrize("users", [[0] * 8, [0, 0, 0, 1, 1, 2, 2, 2], [3, 1, 3, 1, 0, 1], [0, 1], [4]])
+@pytest.mark.parametrize(
+    "users", [[0] * 8, [0, 0, 0, 1, 1, 2, 2, 2], [3, 1, 3, 1, 0, 1], [0, 1], [4]]
+)
 def test_each_distinct_row_is_computed_once_in_any_order(users):
     small = Skipping(ranker, **PAIR)
     assert distinct(small, **pairs(*users)) == len(set(users)) / len(users)
-    assert [each.detail for each in small.workspace.applied if each.rule == RULE][0].endswith("user")
+    assert [each.detail for each in small.workspace.applied if each.rule == RULE][0].endswith(
+        "user"
+    )
 
 
 def test_an_empty_batch_and_inputs_that_do_not_fit_fare_as_in_the_source():
@@ -109,7 +113,11 @@ def test_random_work_differs_between_equal_rows():
 def rules_for(model, *requests):
     rows = tuple({f"{key}:0": tuple(each) for key, each in r.items()} for r in requests)
     small = Skipping(model, options=RewriteOptions(request_rows=rows), **PAIR)
-    return [each.detail.partition(" row of ")[2] for each in small.workspace.applied if each.rule == RULE]
+    return [
+        each.detail.partition(" row of ")[2]
+        for each in small.workspace.applied
+        if each.rule == RULE
+    ]
 
 
 def test_the_users_requests_show_which_inputs_repeat():

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
+import tensorflow as tf
 
 from finalizer.base.walk import post_order, walk
 from finalizer.graph import ops
@@ -66,6 +67,10 @@ class Masks:
 
     def is_mask(self, tensor: Tensor) -> bool:
         return tensor.node in self._from_request and tensor.node not in self.heavy
+
+    def is_surely_one(self, mask: Tensor) -> bool:
+        is_flags = self._graph[mask].op == "Cast" or self._graph.dtype(mask) == tf.bool
+        return is_flags or bool(self.penalty(mask))
 
     def penalty(self, tensor: Tensor) -> float:
         """The largest number, such as the 1e9 of `-1e9`, that a light tensor is made with, or 0."""

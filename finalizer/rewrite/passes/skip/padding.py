@@ -68,8 +68,7 @@ def _regions(editor: Editor) -> Iterator[tuple[Node, _Found]]:
             if editor.changed:
                 return
         mask = sequences.start.tensor
-        is_surely_one = sequences.masks.penalty(mask) or editor.graph.dtype(mask) == tf.bool
-        if sequences.leak and is_surely_one:
+        if sequences.leak and sequences.masks.is_surely_one(mask):
             editor.decline(editor.graph[mask], sequences.leak)
 
 

@@ -8,7 +8,7 @@ of one position. A gate says which positions it needs. The values at all others 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -244,12 +244,18 @@ def find_sequences(shapes: AssumedShapes, links: Mapping[Node, Links]) -> Iterat
             for other in group[1:]:
                 linked[group[0]].append(other)
                 linked[other].append(group[0])
-    for node in (each for each in links if each.op in _MASKING and each.name in masks.heavy):
-        has_values = any(each.node in masks.heavy for each in node.inputs)
-        for mask in filter(masks.is_mask, node.inputs) if has_values else ():
-            for axis, length in list(enumerate(shapes[mask]))[1:]:
-                rows, start = shapes[mask][0], Axis(mask, axis)
-                if isinstance(rows, Symbolic) and length != 1 and (rows, start) not in seen:
-                    axes = frozenset(walk([start], linked.__getitem__))
-                    seen |= {(rows, each) for each in axes}
-                    yield Sequences(shapes, masks, links, start, rows, length, axes)
+    for mask in sorted(_masks_at_work(shapes, masks, links), key=masks.is_surely_one, reverse=True):
+        for axis, length in list(enumerate(shapes[mask]))[1:]:
+            rows, start = shapes[mask][0], Axis(mask, axis)
+            if isinstance(rows, Symbolic) and length != 1 and (rows, start) not in seen:
+                axes = frozenset(walk([start], linked.__getitem__))
+                seen |= {(rows, each) for each in axes}
+                yield Sequences(shapes, masks, links, start, rows, length, axes)
+
+
+def _masks_at_work(shapes: AssumedShapes, masks: Masks, nodes: Iterable[Node]) -> Iterator[Tensor]:
+    """Beside a matrix, a float from the request is likelier to be a row of features."""
+    for node in (each for each in nodes if each.op in _MASKING):
+        ranks = [len(shapes[each]) for each in node.inputs if each.node in masks.heavy]
+        for mask in filter(masks.is_mask, node.inputs) if ranks else ():
+            yield from [mask] * (max(ranks) > 2 or masks.is_surely_one(mask))
