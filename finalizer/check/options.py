@@ -38,7 +38,8 @@ class InputsOption(Options):
         "Requests for the model, in a .npz, .npy, JSON, CSV, Parquet or TFRecord file.",
         default=None,
         in_python="Or a dict of arrays, a list of such dicts, a DataFrame or a tf.data.Dataset, "
-        "or any of those by signature name. Where requests are needed and none are given, they are generated.",
+        "or any of those by signature name. Where requests are needed and none are given, they "
+        "are generated.",
         metavar="FILE",
     )
 

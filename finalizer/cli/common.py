@@ -30,7 +30,7 @@ _WITHOUT_TENSORFLOW = ("versions", "promote", "rollback")  # Unless a version or
 
 class ImportOption(Options):
     imports: list[str] | None = option(
-        "Import a Python package that registers custom ops or a file system.",
+        "Import a Python package that registers custom ops, Keras layers or a file system.",
         default=None,
         flag="--import",
         metavar="PACKAGE",

@@ -31,17 +31,19 @@ _PAUSE_SECONDS = 0.1  # Each runtime's threads spin for a while after a call.
 def measure(variants: Variants, server: str, seconds: float) -> dict:
     with contextlib.ExitStack() as stack:
         runs = _load(stack, variants, list(variants.folders))
-        first = _time(runs, variants.request, seconds / 2)
+        first = time_equal_runs(runs, variants.request, seconds / 2)
         pair = {name: runs[name] for name in ("plain", "finalized")}
         others = list(variants.requests.items())[1:]
-        by_rows = {rows: _time(pair, request, seconds / 4) for rows, request in others}
-        onnx = _against_onnx(variants, runs["finalized"], seconds / 2)
+        by_rows = {rows: time_equal_runs(pair, request, seconds / 4) for rows, request in others}
+        onnx = against_onnx(variants.onnx, variants.request, runs["finalized"], seconds / 2)
     # Two loads of one model can differ by several percent, so the close ones are loaded afresh.
     close = [name for name in first if first[name] < 2 * first["finalized"]]
     loads = [{name: first[name] for name in close}]
     for _ in range(_LOADS if len(close) > 1 and first["finalized"] < _SLOW_SECONDS else 0):
         with contextlib.ExitStack() as stack:
-            loads.append(_time(_load(stack, variants, close), variants.request, seconds / 4))
+            loads.append(
+                time_equal_runs(_load(stack, variants, close), variants.request, seconds / 4)
+            )
     session = typical(loads)
     scale = session["finalized"] / first["finalized"]
     session = {name: session.get(name, first[name] * scale) for name in first}
@@ -64,7 +66,7 @@ def _load(stack: contextlib.ExitStack, variants: Variants, names: Sequence[str])
     }
 
 
-def _time(runs: dict[str, Callable], request: dict, seconds: float) -> dict[str, float]:
+def time_equal_runs(runs: dict[str, Callable], request: dict, seconds: float) -> dict[str, float]:
     first, *others = (run(request) for run in runs.values())
     for answer in others:
         _require_equal(first, answer)
@@ -89,23 +91,24 @@ def _over_grpc(variants: Variants, server: str, seconds: float) -> tuple[str, di
                 runs[name] = stack.enter_context(
                     each.serve(folder, xla=xla, onednn=onednn_is_on())
                 ).predict
-        return each.description, _time(runs, variants.request, seconds)
+        return each.description, time_equal_runs(runs, variants.request, seconds)
 
 
-def _against_onnx(variants: Variants, finalized: Callable, seconds: float) -> float | None:
+def against_onnx(
+    model: Path | None, request: dict, finalized: Callable, seconds: float
+) -> float | None:
     """ONNX Runtime's time over the finalized model's. None unless it gives the same answers."""
     import onnxruntime
 
-    if variants.onnx is None:
+    if model is None or not model.exists():
         return None
     onnxruntime.set_default_logger_severity(4)
-    request = variants.request
     as_text = {
         k: np.char.decode(v.astype(bytes)).astype(object) if v.dtype == object else v
         for k, v in request.items()
     }
     try:
-        session = onnxruntime.InferenceSession(variants.onnx, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
         _require_equal(
             finalized(request), dict(zip(names, session.run(names, as_text), strict=True))

@@ -41,7 +41,7 @@ def build_variants(build: Callable[[Path], Workload], folder: Path) -> Variants:
         given = {"plain": workload.plain, "frozen": workload.frozen, "expert": workload.expert}
         folders = {name: path for name, path in given.items() if path}
         requests = {rows: workload.request(rows) for rows in (workload.rows, 1, workload.batch)}
-        onnx = _converted(workload.plain, folder / "model.onnx")
+        onnx = converted(workload.plain, folder / "model.onnx")
         variants = Variants(folders | {"finalized": folder / "finalized"}, onnx, requests)
         record.write_bytes(pickle.dumps(variants))
     variants = Variants.load(folder)
@@ -54,7 +54,7 @@ def build_variants(build: Callable[[Path], Workload], folder: Path) -> Variants:
     return variants
 
 
-def _converted(model: Path, destination: Path) -> Path | None:
+def converted(model: Path, destination: Path) -> Path | None:
     command = ["-m", "tf2onnx.convert", "--saved-model", model, "--output", destination]
     try:
         subprocess.run(

@@ -29,6 +29,11 @@ def pairs(*users):
     return {"user": weights(9, 8)[list(users)], "item": weights(len(users), 8, seed=1)}
 
 
+def towers_in(small):
+    details = (each.detail for each in small.workspace.applied if each.rule == RULE)
+    return [each.partition(" row of ")[2] for each in details]
+
+
 def distinct(small, **fed):
     small.assert_same(**fed)
     (share,) = small.needed_shares(RULE, **fed)
@@ -41,9 +46,7 @@ def distinct(small, **fed):
 def test_each_distinct_row_is_computed_once_in_any_order(users):
     small = Skipping(ranker, **PAIR)
     assert distinct(small, **pairs(*users)) == len(set(users)) / len(users)
-    assert [each.detail for each in small.workspace.applied if each.rule == RULE][0].endswith(
-        "user"
-    )
+    assert towers_in(small) == ["user"]
 
 
 def test_an_empty_batch_and_inputs_that_do_not_fit_fare_as_in_the_source():
@@ -112,12 +115,7 @@ def test_random_work_differs_between_equal_rows():
 
 def rules_for(model, *requests):
     rows = tuple({f"{key}:0": tuple(each) for key, each in r.items()} for r in requests)
-    small = Skipping(model, options=RewriteOptions(request_rows=rows), **PAIR)
-    return [
-        each.detail.partition(" row of ")[2]
-        for each in small.workspace.applied
-        if each.rule == RULE
-    ]
+    return towers_in(Skipping(model, options=RewriteOptions(request_rows=rows), **PAIR))
 
 
 def test_the_users_requests_show_which_inputs_repeat():
