@@ -64,12 +64,13 @@ def _text_traffic(name: str, request: Request) -> Traffic:
 def _cross_encoder(_: Path) -> Traffic:
     """The first seed at which a quarter of the tokens are real."""
     model, paragraphs = "cross-encoder/ms-marco-MiniLM-L6-v2", _paragraphs()
-    for seed in itertools.count():
+    for seed in range(1000):
         pairs = [
             ("how are exceptions handled", p) for p in random.Random(seed).sample(paragraphs, 16)
         ]
         if 0.245 < (request := _tokenised(model, pairs, 256))["attention_mask"].mean() < 0.255:
-            return _text_traffic("cross-encoder", request)
+            break
+    return _text_traffic("cross-encoder", request)
 
 
 def _sentences(name: str, unused: str = "") -> Callable[[Path], Traffic]:
