@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from finalizer.runtime.meta_graph import assets_of, init_op_of, signatures_of
+from finalizer.runtime.meta_graph import all_nodes, assets_of, init_op_of, signatures_of
 from finalizer.runtime.private import run_unchecked
 
 Array = NDArray[Any]
@@ -28,6 +29,15 @@ def asset_paths(folder: str, meta_graph: Any) -> dict[str, str]:
     return {tensor: os.path.join(folder, "assets", name) for tensor, name in assets.items()}
 
 
+def _calls_configured(graph_def: Any, config: Any) -> Any:
+    """A call has Grappler optimise its function, unless a config of its own says not to."""
+    if config.graph_options.rewrite_options.disable_meta_optimizer and graph_def.library.function:
+        graph_def = copy.deepcopy(graph_def)
+        for node in (each for each in all_nodes(graph_def) if "config_proto" in each.attr):
+            node.attr["config_proto"].s = config.SerializeToString()
+    return graph_def
+
+
 class SessionModel(contextlib.AbstractContextManager["SessionModel"]):
     """A loaded model. Safe to run from several threads. Failures are `tf.errors.OpError`."""
 
@@ -35,11 +45,11 @@ class SessionModel(contextlib.AbstractContextManager["SessionModel"]):
         self.meta_graph = meta_graph
         self.signatures = signatures_of(meta_graph)
         self._graph = tf.Graph()
-        with self._graph.as_default():
-            tf.graph_util.import_graph_def(meta_graph.graph_def, name="")
         if config is None:
             # As in TF Serving on a CPU. Python's default would turn soft placement on.
             config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        with self._graph.as_default():
+            tf.graph_util.import_graph_def(_calls_configured(meta_graph.graph_def, config), name="")
         self._session = tf.compat.v1.Session(graph=self._graph, config=config)
         try:
             self._initialize(folder)

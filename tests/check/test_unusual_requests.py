@@ -122,6 +122,6 @@ def test_a_model_that_needs_onednn_as_its_source_does_is_no_mismatch(tmp_path, s
         return tf.nn.max_pool(hidden, 2, 2, "SAME", data_format="NCHW")
 
     source = export(tmp_path / "m", serve, x=spec(None, 8, 6, 6))
-    check = finalizer.finalize(source, tmp_path / "out", server=server).check
+    check = finalizer.finalize(source, tmp_path / "out", server=server, exact=True).check
     assert (check.verdict, check.onednn) == ("matches", ["on"])
     assert "Like the reference, it does not run with oneDNN off." in check.signatures[0].notes

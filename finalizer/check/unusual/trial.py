@@ -148,11 +148,22 @@ class UnusualTrial:
                 for each, other in itertools.permutations(seen[request], 2)
             ):
                 del left[request]
+            elif _depends_on_kernels(request, actual[request]):
+                first = self._requests[request.signature][0]
+                if not _answers(replies([first], onednn, True), first):
+                    del left[request]  # The reference needs the other setting's kernels.
         return {each: left.get(each, "") for each in actual if seen[each]}
 
 
 def _answers(replies: Mapping[Unusual, Reply], request: Unusual) -> bool:
     return request in replies and not isinstance(replies[request], Refusal)
+
+
+def _depends_on_kernels(request: Unusual, reply: Reply) -> bool:
+    """oneDNN has ways of its own with NaN, and with images that are empty or tiny."""
+    is_empty = any(not each.size for each in request.inputs.values())
+    is_crash = isinstance(reply, Refusal) and reply.is_crash
+    return (is_empty or request.is_cropped or not request.is_finite) and not is_crash
 
 
 def _nudged(request: Unusual) -> Unusual:

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import finalizer
 from finalizer.rewrite.passes.images import channels_last
 from finalizer.rewrite.passes.images.layouts import is_channels_first
 from finalizer.rewrite.passes.order import PASSES
 from finalizer.runtime.private import onednn_is_on
 from tests.rewrite.small_graphs import SmallGraph, weight
-from tests.small_models import weights
+from tests.small_models import save_module, spec, weights
 
 pytestmark = pytest.mark.skipif(not onednn_is_on(), reason="the sources run only with oneDNN on")
 layers = keras.layers
@@ -234,3 +235,16 @@ def test_compiled_dilations_of_any_size_fold_in_each_of_two_heads(rewritten, lay
     outcome = rewritten(variables, serve, {"x": weights(2, 4, *[7] * pixels)})
     assert outcome.rules.count("scale and shift") == 2
     outcome.assert_same({"x": weights(0, 4, *[7] * pixels)})
+
+
+def test_the_check_passes_it_with_onednn_off_too(tmp_path):
+    def serve(m, x):
+        y = tf.nn.bias_add(tf.nn.conv2d(x, m.kernel, 1, "SAME", "NCHW"), m.bias, "NCHW")
+        y = tf.nn.max_pool(tf.nn.relu(y), 2, 2, "SAME", "NCHW")
+        return {"y": tf.reduce_mean(y, [2, 3])}
+
+    variables = {"kernel": weights(3, 3, 4, 6), "bias": weights(6)}
+    save_module(tmp_path / "source", variables, serve, {"x": spec(None, 4, 6, 6)})
+    report = finalizer.finalize(tmp_path / "source", tmp_path / "new", server="embedded")
+    assert "channels last" in [each.rule for each in report.rewrites]
+    assert (report.check.verdict, report.check.onednn) == ("matches", ["on", "off"])

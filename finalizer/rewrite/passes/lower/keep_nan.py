@@ -37,14 +37,12 @@ _RESIDUAL = either(
 _GELU = op("Mul", op("Mul", "half", op("BiasAdd", LINEAR, "bias")), "gate")
 _MAY_BE_FUSED = op(_RELUS, either(FUSED_LAYER, _RESIDUAL, op(ops.BATCH_NORMS, ...)))
 _FUSED_IN_THE_SOURCE, _PERHAPS_FUSED = "fused in the source", "perhaps fused in the source"
-# The graph version of TensorFlow 2.22. In 2.19, a ReLU after a channels-first layer keeps a NaN.
-_DROPS_NAN_IN_ANY_LAYOUT = 2474
 
 
 def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
     found = match(workspace.graph, op(_RELUS, FUSED_LAYER), node.tensor)
-    is_old = workspace.model.versions.producer < _DROPS_NAN_IN_ANY_LAYOUT
-    if found is None or (is_old and is_channels_first(found.node("linear"))):
+    # After a channels-first layer, a ReLU keeps a NaN in TensorFlow 2.19, and drops it in 2.22.
+    if found is None or is_channels_first(found.node("linear")):
         return False
     return workspace.shapes.rank(found["bias"]) == 1
 

@@ -80,7 +80,8 @@ def components(graph: Graph, members: Collection[Node]) -> list[set[Node]]:
 def candidates(shapes: AssumedShapes, rule: str) -> dict[Node, Links]:
     """The nodes that may be members, in order. None is one twice, for the same rule."""
     workspace = shapes.workspace
-    nodes = (node for node in workspace.live_nodes() if rule not in node.tags)
+    origins = {axis.tensor.node for axis in shapes.origins}  # A guard's test reads those.
+    nodes = (n for n in workspace.live_nodes() if rule not in n.tags and n.name not in origins)
     found = {n: links_of(shapes, n) for n in nodes if why_left_alone(workspace, n) is None}
     return {node: links for node, links in found.items() if links}
 

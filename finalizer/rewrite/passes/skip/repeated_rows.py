@@ -85,9 +85,11 @@ def _row_numbers(at: Attempt, tower: Tower) -> Tensor:
     numbers, own = Tensor(unique.node, 1), build.op("Range", [0, count, 1], "rows")
     firsts = build.op("UnsortedSegmentMin", [own, numbers, count], "firsts")
     models = build.gather(firsts, numbers, "firsts")
-    equal = [build.equal(build.gather(each, models), each, "is_same") for each in sources]
-    flat = build.concat([build.reshape(each, [-1]) for each in equal], 0, "is_same")
-    return build.where(build.op("All", [flat, 0], "is_same"), numbers, own, "numbers")
+    unequal = [build.op("NotEqual", [build.gather(t, models), t], "differs") for t in sources]
+    flat = build.concat([build.reshape(each, [-1]) for each in unequal], 0, "differs")
+    # Where is several times as fast as Any.
+    is_same = build.equal(build.op("Size", [build.op("Where", [flat], "differs")]), 0, "is_same")
+    return build.where(is_same, numbers, own, "numbers")
 
 
 class _OnDistinctRows:
