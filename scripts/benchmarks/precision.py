@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import finalizer
+from finalizer.rewrite.passes.lower.quantised_tables import SHARED
 
 from .costs import Rows
 from .workloads.exports import export
@@ -22,9 +23,9 @@ def _finalized(source: Path, folder: Path, requests: list, **options: object) ->
         return ""
     measures = report.precision.comparison.outputs[0].measures
     name, measure = next((name, each) for name, each in measures.items() if each.limit)
-    return (
-        f"{' and '.join(report.precision.reduced) or 'nothing narrowed'}, {name} {measure.mean:.5g}"
-    )
+    reduced = " and ".join(report.precision.reduced) or "nothing narrowed"
+    shared = " with one scale" * any(each.rule == SHARED.name for each in report.rewrites)
+    return f"{reduced}{shared}, {name} {measure.mean:.5g}"
 
 
 def narrow_tables(scratch: Path) -> Rows:
@@ -46,11 +47,10 @@ def narrow_tables(scratch: Path) -> Rows:
     export(model, requests(1)[0]["x"], scratch / "idle")
     no_table = [{"x": 0 * requests(1)[0]["x"]}]
     idle = finalizer.bench(scratch / "idle", inputs=no_table, seconds=0.1).model.memory_bytes
-    for kind in ("float16", "int8"):
-        folder = scratch / kind
-        loss = _finalized(
-            source, folder, requests(256)[:4], tables=kind, within={"max_drift": 0.02}
-        )
+    # The tighter threshold needs a scale for each row.
+    for kind, drift in (("float16", 0.02), ("int8", 0.02), ("int8", 0.006)):
+        folder, within = scratch / f"{kind}-{drift}", {"max_drift": drift}
+        loss = _finalized(source, folder, requests(256)[:4], tables=kind, within=within)
         reports = {size: finalizer.bench(folder, full, requests(size)) for size in (1, 256)}
         new, old = reports[1].model, reports[1].reference
         results = [f"{new.disk_bytes / old.disk_bytes:.2f}x on disk"]
