@@ -258,4 +258,4 @@ def _masks_at_work(shapes: AssumedShapes, masks: Masks, nodes: Iterable[Node]) -
     for node in (each for each in nodes if each.op in _MASKING):
         ranks = [len(shapes[each]) for each in node.inputs if each.node in masks.heavy]
         for mask in filter(masks.is_mask, node.inputs) if ranks else ():
-            yield from [mask] * (max(ranks) > 2 or masks.is_surely_one(mask))
+            yield from [masks.narrowest(mask)] * (max(ranks) > 2 or masks.is_surely_one(mask))
