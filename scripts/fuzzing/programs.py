@@ -9,6 +9,7 @@ from unittest import mock
 
 import tensorflow as tf
 
+from finalizer.base.errors import FinalizerError
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.base import Editor, Pass
 from finalizer.rewrite.passes.lower import flat_matmuls, head_transposes, kernel_layout
@@ -100,7 +101,8 @@ class Program:
         fired, apply = set(), Pass.apply
 
         def noting(each, workspace):
-            assert not workspace.decisions.broken, workspace.decisions.broken
+            if workspace.decisions.broken:  # Any other error would count as one more broken rule.
+                raise FinalizerError(str(workspace.decisions.broken))
             if changed := apply(each, workspace):
                 fired.add(each)
             return changed
