@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from finalizer.runtime.session import SessionModel
 from tests.rewrite.outcome import Outcome
+from tests.rewrite.small_graphs import SmallGraph, weight
 from tests.small_models import save_module, spec, weights
 
 W = {name: weights(32, 32, seed=seed) / 6 for seed, name in enumerate("abcd")}
@@ -284,3 +285,12 @@ def test_a_relu_that_a_control_edge_kept_from_fusing_keeps_its_nan(finalized):
     x = weights(2, 32)
     x[1, 3] = np.nan
     assert np.isnan(finalized(serve, x=[None, 32]).assert_same({"x": x})["y"][1]).all()
+
+
+def test_a_part_of_unknown_rank_beside_features_breaks_no_rule():
+    def model(x, anything):
+        return tf.concat([x, tf.tanh(anything)], 1) @ weight(8, 2)
+
+    small = SmallGraph(model, x=[None, 4], anything=tf.TensorSpec(None))
+    assumed = {tensor.node: each.shape for tensor, each in small.workspace.assumed.items()}
+    assert assumed == {"anything": None, "x": (None, 4)}

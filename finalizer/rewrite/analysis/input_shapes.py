@@ -70,7 +70,7 @@ def _feature_axes(shapes: Shapes, is_fixed: _IsFixed) -> dict[Tensor, set[int]]:
         if node.inputs and shapes.graph.dtypes(node) and not is_fixed(node.tensor):
             for tensor, axis in _met_by_weights(shapes, node, is_fixed):
                 found[tensor].add(axis % (shapes.rank(tensor) or 1))
-            for axis in tuple(found[node.tensor]):
+            for axis in tuple(found[node.tensor]) if shapes.rank(node.tensor) else ():
                 for tensor, own in _sources_of_axis(shapes, node, axis):
                     found[tensor].add(own)
     return found
