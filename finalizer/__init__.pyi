@@ -10,8 +10,6 @@ from .check.report import SignatureReport as SignatureReport
 from .check.report import VerifyReport as VerifyReport
 from .measure.drift.report import CompareReport as CompareReport
 from .measure.speed.report import BenchReport as BenchReport
-from .release.build import FinalizeReport as FinalizeReport
-from .release.grafting import GraftReport as GraftReport
 from .release.publishing.history import versions as versions
 from .release.publishing.promote import promote as promote
 from .release.publishing.reports import PromoteReport as PromoteReport
@@ -19,6 +17,8 @@ from .release.publishing.reports import RollbackReport as RollbackReport
 from .release.publishing.reports import Version as Version
 from .release.publishing.reports import VersionsReport as VersionsReport
 from .release.publishing.rollback import rollback as rollback
+from .release.reports import FinalizeReport as FinalizeReport
+from .release.reports import GraftReport as GraftReport
 from .serving.client import Client as Client
 from .serving.embedded.serve import serve as serve
 from .training.estimator.export import export_estimator as export_estimator

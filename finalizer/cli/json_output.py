@@ -18,6 +18,9 @@ from finalizer.check.report import VerifyReport
 OPTIONS_FILE = "finalizer.options_file"  # Where a context's `meta` has that file's path.
 
 REPORT_OF = {
+    "inspect": "finalizer:FinalizeReport",
+    "finalize": "finalizer:FinalizeReport",
+    "graft": "finalizer:GraftReport",
     "verify": "finalizer:VerifyReport",
     "compare": "finalizer:CompareReport",
     "bench": "finalizer:BenchReport",
@@ -28,9 +31,6 @@ REPORT_OF = {
 }
 # These are declared beside code that needs TensorFlow.
 SLOW_REPORT_OF = {
-    "inspect": "finalizer:FinalizeReport",
-    "finalize": "finalizer:FinalizeReport",
-    "graft": "finalizer:GraftReport",
     "demo": "finalizer.demo.run:DemoReport",
     "predict": "finalizer.serving.predict_report:PredictReport",
 }
@@ -58,12 +58,12 @@ def print_failure(context: typer.Context, command: str, error: FinalizerError) -
 
 
 def _report_type(command: str, context: typer.Context) -> Any:
-    if command in REPORT_OF:
+    is_curl = context.params.get("curl")
+    if command in REPORT_OF and not is_curl:
         return pkgutil.resolve_name(REPORT_OF[command])
     import_tensorflow()
-    if context.params.get("curl"):
-        return pkgutil.resolve_name("finalizer.release.curl:CurlReport")
-    return pkgutil.resolve_name(SLOW_REPORT_OF[command])
+    name = "finalizer.release.curl:CurlReport" if is_curl else SLOW_REPORT_OF[command]
+    return pkgutil.resolve_name(name)
 
 
 def _options_used(context: typer.Context) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from finalizer.cli.page import Page
 
 if TYPE_CHECKING:
-    from finalizer.release.build import FinalizeReport
     from finalizer.release.candidates.precision import PrecisionReport
     from finalizer.release.candidates.tune import TuneReport
     from finalizer.release.refresh.source import Replaced
+    from finalizer.release.reports import FinalizeReport
 
 _MOST_LINES = 4
 

@@ -13,7 +13,7 @@ from finalizer.cli.page import Page
 from finalizer.cli.requested_printing import write_requested
 
 if TYPE_CHECKING:
-    from finalizer.release.build import FinalizeReport
+    from finalizer.release.reports import FinalizeReport
     from finalizer.rewrite.report import CachedTensor
 
 _MOST_TENSORS, _MOST_RULES, _MOST_REASONS = 3, 8, 3

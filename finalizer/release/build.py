@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from finalizer.base.progress import log
-from finalizer.base.reports import Report
 from finalizer.check.options import CheckOptions
 from finalizer.check.report import VerifyReport
 from finalizer.check.run import Check, Checker
 from finalizer.inputs.read import read_inputs
-from finalizer.measure.skipping import Skipped, skipped_in
+from finalizer.measure.skipping import skipped_in
 from finalizer.release.candidates.bisection import first_passing
 from finalizer.release.candidates.held_out import split_queries
-from finalizer.release.candidates.precision import PrecisionReport, Quantiser
+from finalizer.release.candidates.precision import Quantiser
 from finalizer.release.candidates.trials import Trials
-from finalizer.release.candidates.tune import TuneReport, tuned
-from finalizer.release.refresh.source import Replaced
+from finalizer.release.candidates.tune import tuned
+from finalizer.release.reports import FinalizeReport
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.pipeline import Rewriter, Rewritten
@@ -31,27 +29,6 @@ from finalizer.storage import files
 from finalizer.storage.saved_model import SavedModel, open_saved_model
 
 _MOST_NUMBERED = 64
-
-
-@dataclass(frozen=True)
-class FinalizeReport(Changes, Report):
-    """What `finalize` did, or what `inspect` found that it would do.
-
-    After `inspect`, `destination` and `destination_bytes` are None. Without a check, `check` is.
-    `replaced` lists what a refresh replaced. `tuning` and `precision` are None unless asked for.
-    `skipped` says how much of the given requests is padding or repeats.
-    """
-
-    source: str
-    source_bytes: int
-    destination: str | None
-    destination_bytes: int | None
-    check: VerifyReport | None
-    notes: list[str]
-    replaced: list[Replaced] = field(default_factory=list)
-    tuning: TuneReport | None = None
-    precision: PrecisionReport | None = None
-    skipped: list[Skipped] = field(default_factory=list)
 
 
 def build_and_check(

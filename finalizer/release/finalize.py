@@ -14,7 +14,6 @@ from finalizer.check.options import CheckOptions
 from finalizer.check.reference.originals import original_of
 from finalizer.check.run import Checker
 from finalizer.release.build import (
-    FinalizeReport,
     build_and_check,
     priced_for,
     relabelled,
@@ -24,6 +23,7 @@ from finalizer.release.build import (
 from finalizer.release.mlflow_folders import describe_result
 from finalizer.release.options.commands import FinalizeArguments, InspectArguments
 from finalizer.release.refresh.source import Refresh, refreshed
+from finalizer.release.reports import FinalizeReport
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes.skip import padding, repeated_rows

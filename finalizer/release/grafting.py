@@ -4,56 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import tensorflow as tf
 
 from finalizer.base.errors import InputError
 from finalizer.base.options import takes
 from finalizer.base.progress import log, track
-from finalizer.base.reports import Report
 from finalizer.base.text import printable
 from finalizer.mapping.assignable import describe_value
 from finalizer.mapping.catalog import Entry, entries_of
-from finalizer.mapping.rules import Load, LoadPlan, make_plan, parse_rules
+from finalizer.mapping.rules import LoadPlan, make_plan, parse_rules
 from finalizer.mapping.values import fit_values, refuse_new_nan
 from finalizer.release.options.replacing import GraftArguments
+from finalizer.release.reports import GraftReport
 from finalizer.runtime.session import Array, Arrays, plain_config
 from finalizer.storage import checkpoint_state as state
 from finalizer.storage.checkpoint_copies import read_back
 from finalizer.storage.checkpoints import CheckpointReader, write_checkpoint
 from finalizer.storage.files import as_path, refuse_dangling_link
 from finalizer.storage.write_errors import writing_in
-
-
-@dataclass(frozen=True)
-class GraftReport(Report):
-    """`checkpoint` is the new latest, and `backup` a copy of `previous`. A dry run has neither."""
-
-    dry_run: bool
-    previous: str
-    checkpoint: str | None
-    backup: str | None
-    loaded: list[Load]
-    set: dict[str, str]
-    left_alone: dict[str, str]
-    dropped: list[str]
-    possibly_stale: list[str]
-
-    def __str__(self) -> str:
-        lines = [
-            f"load  {load.target}  <-  {load.source} in {load.checkpoint}  "
-            f"({load.dtype} {list(load.shape)})"
-            for load in self.loaded
-        ]
-        lines += [f"set   {key}  <-  {value}" for key, value in self.set.items()]
-        lines += [f"keep  {key}  ({reason})" for key, reason in self.left_alone.items()]
-        lines += [f"keep  {key}  (run_at_end; may be stale)" for key in self.possibly_stale]
-        lines += [f"drop  {key}  (precomputed from the old weights)" for key in self.dropped]
-        if self.dry_run:
-            return "\n".join([*lines, f"Dry run on {self.previous}: nothing was written."])
-        lines += [f"New latest checkpoint: {self.checkpoint}"]
-        return "\n".join([*lines, f"The old one is kept as: {self.backup}"])
 
 
 class Grafted(str):

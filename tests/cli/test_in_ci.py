@@ -83,6 +83,8 @@ def test_these_do_not_import_tensorflow(exported, tmp_path):
         "versions absent": 2,
         "inspect absent": 2,
         "finalize absent out": 2,
+        "finalize absent out --json": 2,
+        "graft base --from absent --map = --json": 2,
         "publish absent base --json": 2,
         "verify base/1 --reference absent": 2,
         "bench base/1 --inputs absent.npz": 2,
