@@ -46,8 +46,9 @@ def conclude(
             lines[_LISTED_FAULTS:] = [f"The report lists {len(lines) - _LISTED_FAULTS} more."]
         if is_lossy:
             lines.append(
-                "One of the models gave up precision (--tables or --products), so they are not "
-                "meant to match. Measure the drift with `finalizer compare`, or drop --reference."
+                "One of the models gave up precision (--tables, --products or --top-k), so they "
+                "are not meant to match. Measure the drift with `finalizer compare`, or drop "
+                "--reference."
             )
         raise MismatchError("\n".join([heading, *lines]), report=report)
     if report.on_tf_serving:  # It has just run the module.

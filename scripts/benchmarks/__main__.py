@@ -14,7 +14,7 @@ import tensorflow as tf
 from finalizer.runtime.session import server_environment
 from finalizer.storage.files import folder_bytes
 
-from . import branches, costs, mutations, precision, presenting
+from . import branches, costs, mutations, precision, presenting, skipping
 from .variants import build_variants
 from .workloads import jax_models, networks, recommenders, weights_only, wide_and_deep
 
@@ -23,7 +23,7 @@ WORKLOADS = (
 )
 WORKLOADS |= jax_models.WORKLOADS
 COSTS = costs.COSTS | precision.COSTS
-PARTS = [*WORKLOADS, *COSTS, "branches", "rule-sizes", "mutations"]
+PARTS = [*WORKLOADS, *COSTS, "skipping", "top-k", "branches", "rule-sizes", "mutations"]
 RECOMMENDERS = ["two-tower", "id-tower", *recommenders.WORKLOADS, *wide_and_deep.WORKLOADS]
 
 parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
@@ -49,7 +49,7 @@ def timed(folders: list[Path], setting: str) -> dict[str, dict]:
     return {folder.name: json.loads(line) for folder, line in zip(folders, lines, strict=True)}
 
 
-def print_each_setting(title: str, module: str, *given: Path) -> None:
+def print_each_setting(title: str, module: str, *given: Path | str) -> None:
     for setting in arguments.onednn:
         print(f"{title}, with oneDNN {setting}:\n", flush=True)
         environment = os.environ | server_environment(onednn=setting == "on")
@@ -87,6 +87,15 @@ for part in (part for part in parts if part in COSTS):
         rows += COSTS[part](Path(scratch))
 if rows:
     print(presenting.table(["Measure", "Result"], rows))
+if "skipping" in parts:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (arguments.keep or Path(scratch)).resolve() / "skipping"
+        folders = [skipping.build(name, root / name) for name in skipping.TRAFFIC]
+        given = (arguments.server, str(arguments.seconds), *folders)
+        print_each_setting("Requests with padding or repeats", "skipping", *given)
+if "top-k" in parts:
+    given = (f"--server={arguments.server}", f"--seconds={arguments.seconds}")
+    print_each_setting("The top-k index", "top_k", *given)
 if "branches" in parts:
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.keep or Path(scratch)).resolve() / "branches"

@@ -15,7 +15,7 @@ from finalizer.release.options.commands import FinalizeArguments
 def finalize(call: Call, checkpoints: sources.From = None, maps: sources.Map = None) -> None:
     """Constant-fold and rewrite a model, and check the result.
 
-    The thresholds limit the accuracy that --tables and --products may lose.
+    The thresholds limit the accuracy that --tables, --products and --top-k may lose.
     """
     with call.showing_failure(
         finalizer.FinalizeReport, lambda failed: print_failed_check(failed.check, call.everything)

@@ -57,10 +57,10 @@ class BuildOptions(RewriteChoices, OptionalCheck):
         has_thresholds = bool(Thresholds(**(self.within or {})))
         if has_thresholds and not self.is_lossy:
             raise InputError(
-                "A threshold (within=) limits the accuracy that --tables and --products may lose. "
-                "Add one of them, or drop it."
+                "A threshold (within=) limits the accuracy that --tables, --products and --top-k "
+                "may lose. Add one of them, or drop it."
             )
-        lossy = self.OPTIONS["tables" if self.tables else "products"]
+        lossy = self.lossy_option
         if self.is_lossy:
             self._require_requests(f"{lossy} measures its loss of accuracy on real requests")
         if self.is_lossy and not has_thresholds:
