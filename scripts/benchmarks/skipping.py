@@ -26,6 +26,8 @@ from .latency import SIGNATURE, against_onnx, time_equal_runs
 from .variants import converted
 from .workloads.traffic import TRAFFIC, Traffic
 
+_EXPERT = 5  # That column's place in a row.
+
 
 def build(name: str, folder: Path) -> Path:
     """Keeps what an earlier run left in `folder`. The expert's export is finalized too."""
@@ -68,15 +70,11 @@ def _rows(folder: Path, server: str, seconds: float) -> list[list[str]]:
             experts = ("expert", "by-hand") if traffic.expert and not index else ()
             row.append(", ".join(f"{1 / over(each, request)[0]:.2f}" for each in experts))
             rows.append([*row, "" if index else f"{1 / over('whole', traffic.full)[0]:.3f}"])
+    bench = functools.partial(finalizer.bench, paths["finalized"], server=server, seconds=seconds)
     for row, request in zip(rows, traffic.requests.values(), strict=True):
-        served = finalizer.bench(
-            paths["finalized"],
-            traffic.plain,
-            [request],
-            server=server,
-            clients=2 * usable_cpus(),
-            seconds=seconds,
-        )
+        served = bench(traffic.plain, [request], clients=2 * usable_cpus())
+        if row[_EXPERT]:
+            row[_EXPERT] += f"; served {1 / bench(traffic.expert, [request]).speedup.value:.2f}"
         rates = (each.under_load.per_second for each in (served.reference, served.model))
         row += [f"{served.speedup.value:.2f}x", "{:.1f} to {:.1f}".format(*rates)]
     return rows
