@@ -5,7 +5,7 @@ Nothing here needs to be exact: a guard reads the masks' values at run time.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -19,7 +19,6 @@ from finalizer.inputs.guard_requests import Padded, RequestChange, RequestChange
 from finalizer.rewrite.forms.polynomials import is_filled_with
 from finalizer.rewrite.passes.side_requests import input_name
 from finalizer.rewrite.passes.skip.assumed import AssumedShapes
-from finalizer.rewrite.passes.skip.links import links_of
 
 PRODUCTS = ops.MATMULS | {"Einsum"}
 _LAYERS = PRODUCTS | ops.CONVOLUTIONS | {"EuclideanNorm"}
@@ -30,8 +29,9 @@ _LEAST_PENALTY = 1000
 class Masks:
     """A float is *heavy* once weights have acted on it. A mask is a request's light tensor."""
 
-    def __init__(self, shapes: AssumedShapes) -> None:
-        self._shapes, self._graph = shapes, shapes.graph
+    def __init__(self, shapes: AssumedShapes, linked: Container[Node]) -> None:
+        """`linked` are the nodes through which axes are followed."""
+        self._shapes, self._graph, self._linked = shapes, shapes.graph, linked
         self._workspace = shapes.workspace
         self.heavy, self._from_request = set[str](), set[str]()
         for node in shapes.nodes:
@@ -93,7 +93,7 @@ class Masks:
         graph = self._graph
         everywhere = tensor_where(lambda each: is_filled_with(graph, each, 1))
         spread = either(op("LogicalAnd", everywhere, "x"), op({"BroadcastTo", "Tile"}, "x", ...))
-        while (found := match(graph, spread, mask)) and links_of(self._shapes, graph[mask]):
+        while (found := match(graph, spread, mask)) and graph[mask] in self._linked:
             mask = found["x"]
         return mask
 

@@ -235,7 +235,7 @@ class Sequences:
 
 def find_sequences(shapes: AssumedShapes, links: Mapping[Node, Links]) -> Iterator[Sequences]:
     """One for each axis of a mask that meets heavy values, with no members yet."""
-    masks, linked, seen = Masks(shapes), defaultdict(list), set[tuple[Dim, Axis]]()
+    masks, linked, seen = Masks(shapes, links), defaultdict(list), set[tuple[Dim, Axis]]()
     for node, own in links.items():
         inputs = list(operands(node).values())
         groups = [([a], s) for a, s in (*own.passed.items(), *own.mixed.items())]
