@@ -21,6 +21,7 @@ from finalizer.rewrite.options import RewriteOptions
 from finalizer.rewrite.passes import order
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.canonical import grouped_convolutions
+from finalizer.rewrite.passes.images import empty_results
 from finalizer.rewrite.passes.rule import Replacement, require, rule
 from finalizer.rewrite.passes.side_requests import at_least, exactly
 from finalizer.rewrite.pipeline import Rewriter
@@ -303,10 +304,8 @@ def test_a_side_that_gives_only_a_shape_must_give_the_right_one(tmp_path, monkey
         return tf.reduce_sum(grouped(m, tf.reshape(rows, [-1, 6, 6, 8])), [1, 2])
 
     assert checked(export(tmp_path / "right", serve, {"x": spec(None, 6, 6, 8)})).guards == 1
-    sizes = grouped_convolutions._sizes
-    monkeypatch.setattr(
-        grouped_convolutions, "_sizes", lambda b, *rest: b.add(sizes(b, *rest), [0, 1, 0, 0])
-    )
+    if_empty = empty_results.if_empty
+    monkeypatch.setattr(empty_results, "if_empty", lambda *given: if_empty(*given[:-1], 9))
     with pytest.raises(GuardNotRunError, match="the general side"):
         checked(export(tmp_path / "wrong", serve, {"x": spec(None, 6, 6, 8)}))
 

@@ -37,6 +37,10 @@ def _bias_add(at: Site) -> Axes:
     return [Along(((0, i), (1, 0)) if i == channels else ((0, i),)) for i in range(at.rank())]
 
 
+def _bitcast(at: Site) -> Axes | None:
+    return unchanged(at) if at.node.attr("T").size == at.node.attr("type").size else None
+
+
 def _on_integers(node: Node) -> bool:
     return node.attr("T").is_integer
 
@@ -134,6 +138,7 @@ define("StringLower StringUpper StringStrip DecodeBase64", axes=unchanged, **_CO
 define("StaticRegexReplace RegexReplace", axes=_same_shape, **_CONVERTS)
 define("StringSplit StringSplitV2", hands_on=inputs(1, to=1), change=Change.CONVERTED)
 
-define("ApproximateEqual Bitcast Where HistogramFixedWidth", rounding=Rounding.STEP)
+define("Bitcast", axes=_bitcast, rounding=Rounding.STEP)
+define("ApproximateEqual Where HistogramFixedWidth", rounding=Rounding.STEP)
 define("BoostedTreesBucketize", rounding=Rounding.STEP)
 define("LowerBound UpperBound", also=Kind.COMPARISON, rounding=Rounding.STEP)
