@@ -19,6 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 _SCRIPTS = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("FINALIZER_MODELS") or _SCRIPTS.parent / ".models").resolve()
 _IMAGE_SIDE = 224
 
 
@@ -181,15 +182,14 @@ BUILDERS = _NEED_TENSORFLOW_2_15 | {
 
 def public_model(name: str) -> Path:
     """The folder of one of `BUILDERS`. The first call builds it, which may download weights."""
-    cache = Path(os.environ.get("FINALIZER_MODELS") or _SCRIPTS.parent / ".models").resolve()
-    folder = cache / name
+    folder = CACHE / name
     if folder.exists():
         return folder
     if name in _NEED_TENSORFLOW_2_15 and not importlib.util.find_spec("transformers"):
         _build_on_tensorflow_2_15(name)
         return folder
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".building-") as scratch:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE, prefix=".building-") as scratch:
         BUILDERS[name](Path(scratch) / name)
         os.rename(Path(scratch) / name, folder)
     return folder
