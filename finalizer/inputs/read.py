@@ -35,7 +35,8 @@ from finalizer.inputs.formats.tfrecord import is_records, record_requests
 from finalizer.inputs.python_values import python_requests
 from finalizer.runtime.meta_graph import Signature
 from finalizer.runtime.session import Arrays, error_text
-from finalizer.storage.files import as_path, is_local, refuse_dangling_link
+from finalizer.storage import gfile
+from finalizer.storage.files import as_path, is_local, list_folder, refuse_dangling_link
 
 Requests = dict[str, list[Arrays]]
 # Each reading so far: the inputs, the targets, and the requests that they made.
@@ -74,7 +75,8 @@ def read_inputs(inputs: Any, signatures: Mapping[str, Signature]) -> Requests:
 
 def _read(inputs: Any, targets: Mapping[str, Target]) -> list[RawRequest]:
     if isinstance(inputs, str | os.PathLike):
-        return _read_file(os.fsdecode(inputs), targets)
+        path = os.fsdecode(inputs)
+        return _read_file(path if is_local(path) else as_path(path), targets)
     return python_requests(inputs, targets)
 
 
@@ -88,6 +90,8 @@ def _target(signature: Signature) -> Target:
 
 
 def _read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
+    if parts := _parquet_parts(path):
+        return parquet_requests(path, parts, targets.values())
     content = _decompressed(path, _content(path))
     name = path.lower().removesuffix(".gz")
     if not content.strip():
@@ -95,7 +99,7 @@ def _read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
     if is_records(content):
         return record_requests(path, content)
     if is_parquet(content):
-        return parquet_requests(path, content, targets.values())
+        return parquet_requests(path, [content], targets.values())
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         return [RawRequest(path, read_npy(path, content))]
     if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -111,18 +115,34 @@ def _read_file(path: str, targets: Mapping[str, Target]) -> list[RawRequest]:
     return json_requests(path, text)
 
 
+def _parquet_parts(folder: str) -> list[bytes]:
+    """Spark, Dask and BigQuery write a table as a folder of files. Those with `_` hold no rows."""
+    with _readable(folder):
+        names = list_folder(folder) if gfile.isdir(folder) else []
+    parts, size = [], 0
+    for name in names:
+        if name.endswith(".parquet") and not name.startswith(("_", ".")):
+            parts.append(_content(os.path.join(folder, name)))
+            refuse_larger(folder, size := size + len(parts[-1]), MAX_BYTES)
+    return parts
+
+
 def _content(path: str) -> bytes:
+    with _readable(path), gfile.opened(path) as file:
+        refuse_larger(path, gfile.size(path), MAX_BYTES)
+        content = file.read(MAX_BYTES + 1)  # A pipe has no size, so the read is bounded too.
+    refuse_larger(path, len(content), MAX_BYTES)
+    return content
+
+
+@contextlib.contextmanager
+def _readable(path: str) -> Iterator[None]:
     try:
-        with open(path, "rb") if is_local(path) else tf.io.gfile.GFile(as_path(path), "rb") as file:
-            size = os.path.getsize(path) if is_local(path) else tf.io.gfile.stat(path).length
-            refuse_larger(path, size, MAX_BYTES)
-            content = file.read(MAX_BYTES + 1)  # A pipe has no size, so the read is bounded too.
+        yield
     except (OSError, ValueError, tf.errors.OpError) as error:
         refuse_dangling_link(path)
         cause = getattr(error, "strerror", None) or error_text(error).rstrip(".")
         raise InputError(f"Cannot read the inputs {path}: {cause}. Pass a file's path.") from None
-    refuse_larger(path, len(content), MAX_BYTES)
-    return content
 
 
 def _decompressed(path: str, content: bytes) -> bytes:

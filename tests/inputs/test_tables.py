@@ -193,6 +193,27 @@ def test_a_small_file_cannot_unpack_past_the_limit(written, monkeypatch):
         read(written(pa.table({"x": np.zeros(2_000_001, bool)})), VECTORS)
 
 
+def test_a_folder_as_spark_writes_it_is_one_table(tmp_path):
+    for number, rows in enumerate((slice(1), slice(0), slice(1, 2))):
+        pq.write_table(people()[rows], tmp_path / f"part-{number:05}.snappy.parquet")
+    for name in ("_SUCCESS", ".part-00000.snappy.parquet.crc", "_metadata.parquet"):
+        (tmp_path / name).write_text("no table")
+    assert read(tmp_path) == [CLEAN]
+    pq.write_table(people().drop(["x"]), tmp_path / "part-00003.parquet")
+    with pytest.raises(InputError, match="have different columns"):
+        read(tmp_path)
+
+
+def test_the_parts_of_a_folder_share_one_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("finalizer.inputs.formats.parquet.MAX_BYTES", 1 << 20)
+    part = pa.table({"ids": [np.zeros(100_000, "int64")]})
+    pq.write_table(part, tmp_path / "0.parquet")
+    assert len(read(tmp_path, TOKENS)) == 1
+    pq.write_table(part, tmp_path / "1.parquet")
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read(tmp_path, TOKENS)
+
+
 def test_a_missing_extra_is_named(written, monkeypatch):
     path = written(people())
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -93,6 +93,7 @@ def test_exclusions_and_k_as_an_input_and_only_what_the_index_answers_counts(tmp
     report = finalizer.finalize(source, tmp_path / "new", inputs, **ASKED)
     index = report.precision.index
     assert index.tuning_queries + index.held_out_queries == 200 and 0.9 <= overlap_of(report) < 1
+    assert report.unpriced and not report.work_saved  # The work depends on k.
     two = {"queries": QUERIES[:2], "exclusions": favourites[:2], "k": np.int32(7)}
     found = ids_from(tmp_path / "new", [two])
     assert found.shape == (2, 7) and recall(favourites[:2], found) == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,33 +28,31 @@ def is_parquet(content: bytes) -> bool:
     return content.startswith(b"PAR1") and b"\0" in content
 
 
-def parquet_requests(path: str, content: bytes, targets: Collection[Target]) -> list[RawRequest]:
+def parquet_requests(
+    path: str, contents: Sequence[bytes], targets: Collection[Target]
+) -> list[RawRequest]:
+    """`contents` are the files of one table."""
     try:
         import pyarrow as pa
-        import pyarrow.parquet as pq
     except ImportError as error:
         raise InputError(
             f"{path} is a Parquet file, which needs pip install 'tf-finalizer[parquet]' ({error})."
         ) from None
     try:
-        opened = functools.partial(
-            pq.ParquetFile, pa.BufferReader(content), page_checksum_verification=True
-        )
-        schema = (file := opened()).schema_arrow
-        # Repeated strings then stay stored once, until their full size is known.
-        file = opened(read_dictionary=[each.name for each in schema if _is_text(each.type)])
+        files = list(map(_opened, contents))
+        schema = files[0].schema_arrow
+        if any(each.schema_arrow.names != schema.names for each in files):
+            raise InputError(f"The files in {path} have different columns. Pass one of them.")
         labels = (schema.pandas_metadata or {}).get("index_columns", ())
-        # Of an evenly spaced index, pandas stores only the description.
-        ranges = {each["name"]: each for each in labels if isinstance(each, dict) and each["name"]}
-        ranges = {name: each for name, each in ranges.items() if name not in schema.names}
-        names, rows = [*schema.names, *ranges], file.metadata.num_rows
+        ranges = _ranges(files[0])
+        names, rows = [*schema.names, *ranges], sum(each.metadata.num_rows for each in files)
         index = [at for at, name in enumerate(names) if name in labels or name in ranges]
 
         def read(positions: list[int]) -> list[Column]:
             wanted = [names[at] for at in positions]
-            found = _read(path, file, [name for name in wanted if name not in ranges])
+            found = _read(path, files, [name for name in wanted if name not in ranges])
             for name in ranges.keys() & wanted:
-                found[name] = ranges[name]["start"] + ranges[name]["step"] * np.arange(rows)
+                found[name] = np.concatenate([_range_values(each, name) for each in files])
             return [found[name] for name in wanted]
 
         return column_requests(path, list(map(str, names)), rows, read, targets, index=index)
@@ -63,21 +61,49 @@ def parquet_requests(path: str, content: bytes, targets: Collection[Target]) -> 
         raise InputError(f"{path} is truncated or damaged ({cause}). Write it again.") from None
 
 
-def _read(path: str, file: Any, names: list[str]) -> dict[str, Column]:
-    counts = collections.Counter(file.schema_arrow.names)
+def _opened(content: bytes) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    opened = functools.partial(
+        pq.ParquetFile, pa.BufferReader(content), page_checksum_verification=True
+    )
+    # Repeated strings then stay stored once, until their full size is known.
+    texts = [each.name for each in opened().schema_arrow if _is_text(each.type)]
+    return opened(read_dictionary=texts)
+
+
+def _ranges(file: Any) -> dict[str, dict[str, Any]]:
+    """Of an evenly spaced index, pandas stores only the description."""
+    schema = file.schema_arrow
+    labels = (schema.pandas_metadata or {}).get("index_columns", ())
+    named = {each["name"]: each for each in labels if isinstance(each, dict) and each["name"]}
+    return {name: each for name, each in named.items() if name not in schema.names}
+
+
+def _range_values(file: Any, name: str) -> Column:
+    described = _ranges(file)[name]
+    return described["start"] + described["step"] * np.arange(file.metadata.num_rows)
+
+
+def _read(path: str, files: list[Any], names: list[str]) -> dict[str, Column]:
+    counts = collections.Counter(files[0].schema_arrow.names)
     if twice := [name for name in names if counts[name] > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
-    refuse_larger(path, _stated_bytes(file, names), MAX_BYTES)
+    for stated in itertools.accumulate(_stated_bytes(each, names) for each in files):
+        refuse_larger(path, stated, MAX_BYTES)
     parts: dict[str, list[Column]] = {name: [] for name in names}
-    size = rows = 0
-    for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
-        rows += len(batch)
-        size += sum(map(_decoded_bytes, batch.columns))
-        refuse_larger(path, size, MAX_BYTES)
-        for name in names:
-            parts[name].append(_values(batch.column(name)))
-    if rows != file.metadata.num_rows:
-        raise ValueError(f"it has {rows} of {file.metadata.num_rows} rows")
+    size = 0
+    for file in files:
+        rows = 0
+        for batch in file.iter_batches(BATCH_ROWS, columns=names, use_threads=False):
+            rows += len(batch)
+            size += sum(map(_decoded_bytes, batch.columns))
+            refuse_larger(path, size, MAX_BYTES)
+            for name in names:
+                parts[name].append(_values(batch.column(name)))
+        if rows != file.metadata.num_rows:
+            raise ValueError(f"it has {rows} of {file.metadata.num_rows} rows")
     return {name: _joined(parts.pop(name)) for name in names}
 
 

@@ -29,6 +29,7 @@ _SHARE_PER_DOUBLING, _LARGEST_SHARE = 0.1, 0.5
 _NEGLIGIBLE_BYTES = 1 << 20
 # Without real requests: the batch sizes to price, and any other unknown size.
 _BATCHES, _LENGTH = (1, 256), 32
+SIZED_BY_VALUE = "sized by value"  # The tag of a node that sets much work by a request's numbers.
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def is_priced(graph: Graph, node: Node) -> bool:
     """False for a loop, a branch, a call or a custom op, whose work its shapes do not show."""
     inside = {each.op for each in graph.nodes_inside(node)}
     is_opaque = node.op in ops.LOOPS | effects.PYTHON_OPS | {"NextIteration"}
-    if is_opaque or inside - AROUND_A_MODULE - {"Assert"}:
+    if is_opaque or SIZED_BY_VALUE in node.tags or inside - AROUND_A_MODULE - {"Assert"}:
         return False
     is_known = ops.is_stock(node.op) or node.op in graph.functions or node.op == ops.MODULE
     priced = [each for each in summaries_in(graph, node) if not each.has_loop]

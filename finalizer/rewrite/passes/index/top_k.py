@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from finalizer.graph.ir import Node, Tensor
 from finalizer.rewrite import guards
+from finalizer.rewrite.analysis.cost import SIZED_BY_VALUE
 from finalizer.rewrite.decisions import Indexing, Numerics
 from finalizer.rewrite.passes.base import Pass, Stage
 from finalizer.rewrite.passes.index import audit
@@ -112,7 +113,9 @@ def _sizes(at: Attempt, index: Index, budgets: list[Budget]) -> list[Tensor]:
         return list(map(build.integers, table[k]))
     given = build.maximum(build.cast(at.node.inputs[1], tf.int64), 0)
     row = build.gather(build.constant(table, tf.int32), build.minimum(given, len(table) - 1))
-    return at.graph.outputs(at.graph[build.op("Unpack", [row], "budget", num=len(table[0]))])
+    sizes = at.graph[build.op("Unpack", [row], "budget", num=len(table[0]))]
+    sizes.tags |= {SIZED_BY_VALUE}
+    return at.graph.outputs(sizes)
 
 
 def _constant_k(at: Attempt) -> int | None:
