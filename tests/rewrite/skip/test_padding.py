@@ -13,6 +13,7 @@ from finalizer.check.run import Checker
 from finalizer.cli.rewrite_printing import print_finalize_report
 from finalizer.rewrite.decisions import Decisions
 from finalizer.rewrite.options import RewriteOptions
+from finalizer.rewrite.passes.base import Editor
 from finalizer.rewrite.passes.skip import packing, region
 from finalizer.rewrite.passes.skip.padding import RULE
 from finalizer.rewrite.pipeline import Rewriter
@@ -179,6 +180,15 @@ def test_a_length_and_a_batch_that_the_graph_holds_as_constants():
         return pooled(x, tf.reshape(mask, [1, 8]))
 
     small = Skipping(model, x=spec(1, 8, WIDTH), mask=spec(1, 8, dtype=tf.int32))
+    assert skips(small, **request("1.11....")) == 5 / 8
+    small.assert_both_fail(**RIGHT)
+
+
+def test_a_first_token_head_that_was_exported_for_one_row(monkeypatch):
+    monkeypatch.setattr(Editor, "is_preferred", lambda *_, **__: True)
+    specs = {"x": spec(1, 8, WIDTH), "mask": spec(1, 8, dtype=tf.int32)}
+    small = Skipping(lambda x, mask: encoded(x, mask)[:, 0], **specs)
+    assert "only what is read" in {each.rule for each in small.workspace.applied}
     assert skips(small, **request("1.11....")) == 5 / 8
     small.assert_both_fail(**RIGHT)
 

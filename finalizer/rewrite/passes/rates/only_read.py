@@ -82,7 +82,7 @@ class _Selected:
     def _taken(self, tensor: Tensor, place: Place) -> Tensor:
         if (tensor, place) not in self._built:
             draft, axis, dims = self._draft, place.axis, self._draft.dims(tensor)
-            if place.is_whole:
+            if place.is_whole and not self._is_one_flattened_row(tensor, place):
                 taken = self._selection.take(draft, tensor, axis)
                 draft.graph[taken].role = _ROLE
                 self._moved.append(taken)
@@ -95,6 +95,13 @@ class _Selected:
                 taken = draft.reshaped(taken, [*dims[:axis], joined, *dims[axis + 1 :]], taken)
             self._built[tensor, place] = taken
         return self._built[tensor, place]
+
+    def _is_one_flattened_row(self, tensor: Tensor, place: Place) -> bool:
+        """A batch of one gets its axis back, so that `skip padding` sees a read of positions."""
+        draft, selection = self._draft, self._selection
+        is_flat = draft.graph[tensor].op == "Reshape" and place.axis == 0 < selection.axis
+        is_live = not draft.workspace.is_fixed(tensor)
+        return is_flat and is_live and not isinstance(selection, Gathered)
 
     def _own_size(self, tensor: Tensor, place: Place) -> Dim:
         whole = self._draft.dims(tensor)[place.axis]
