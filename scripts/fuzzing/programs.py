@@ -19,7 +19,7 @@ from finalizer.runtime.session import plain_config
 from finalizer.storage.saved_model import open_saved_model
 
 from .canvas import USUAL_SIZES, Canvas
-from .patterns import PATTERNS
+from .patterns import PATTERNS, masked
 
 v1 = tf.compat.v1
 
@@ -35,7 +35,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Program:
-    """With `eager`, rules fire though the tensors are too small to be worth it."""
+    """With `eager`, rules fire though the tensors are too small to be worth it.
+
+    The rules that skip padding and repeats would then wrap nearly every program in guards, and so
+    hide the runtime's fusions. They are off, except for their own patterns or with `skips`.
+    """
 
     steps: tuple[Step, ...]
     declared: tuple[tuple[str, int], ...] = ()
@@ -44,6 +48,7 @@ class Program:
     exact: bool = False
     tf1_control_flow: bool = False
     request_seed: int = 0
+    skips: bool = False
 
     @classmethod
     def drawn(cls, seed: int) -> "Program":
@@ -64,6 +69,7 @@ class Program:
             exact=draw.random() < 0.05,
             tf1_control_flow=draw.random() < 0.3,
             request_seed=seed,
+            skips=draw.random() < 0.3,
         )
 
     def simpler(self) -> Iterator["Program"]:
@@ -99,11 +105,13 @@ class Program:
     def finalize(self, source: Path, folder: Path) -> set[Pass]:
         """With no check, which would hide a fault. Returns the passes that changed the graph."""
         fired, apply = set(), Pass.apply
+        skips = self.skips or any(hasattr(masked, step.pattern) for step in self.steps)
+        off = (padding.PASS, repeated_rows.PASS) if self.eager and not skips else ()
 
         def noting(each, workspace):
             if workspace.decisions.broken:  # Any other error would count as one more broken rule.
                 raise FinalizerError(str(workspace.decisions.broken))
-            if changed := apply(each, workspace):
+            if changed := each not in off and apply(each, workspace):
                 fired.add(each)
             return changed
 

@@ -79,6 +79,8 @@ def one_hot(c):
 
     def counts(**options):
         ids = tf.cast(c.ids(depth, c.pick("length", "length", 3)), tf.int32)
+        if tf.__version__.startswith("2.15."):  # It counts a negative id outside its buffer.
+            ids = tf.maximum(ids, 0)
         found = tf.math.bincount(ids, None, depth, depth, tf.float32, axis=-1, **options)
         found.set_shape([ids.shape[0], depth])
         return found

@@ -80,7 +80,7 @@ class Sequences:
                 try:
                     self._follow(node)
                 except _Leak as leak:
-                    self.leak = str(leak)
+                    self.leak = self.leak or str(leak)  # Later ones follow from the first.
                     members.remove(node)
             members = set(members)
             for node in filter(members.__contains__, reversed(heavy)):
