@@ -99,9 +99,11 @@ class Fuzzer(contextlib.ExitStack):
                 is_delicate = canvas.has_steps or request.kind == "constant"
                 if not (text := difference(request, own[index], actual)):
                     continue
-                without_onednn = of_source(self._runners[1], GRAPPLER[0])[index]
+                off = of_source(self._runners[1], GRAPPLER[0])
                 if any(
-                    is_garbage(request, of_source(runner, grappler)[index], without_onednn, actual)
+                    is_garbage(
+                        request, of_source(runner, grappler)[index], off[index], actual, off[0]
+                    )
                     for grappler in GRAPPLER
                 ):
                     continue

@@ -46,15 +46,25 @@ def difference(
     return None
 
 
-def is_garbage(request: Request, expected: Answer, without_onednn: Answer, actual: Answer) -> bool:
-    """For an image smaller than its window, oneDNN answers with memory that nothing wrote."""
-    has_small_image = any(x.ndim == 4 and min(x.shape[1:3]) < 8 for x in request.arrays.values())
+def is_garbage(
+    request: Request, expected: Answer, without_onednn: Answer, actual: Answer, usual: Answer
+) -> bool:
+    """For an image smaller than its window, oneDNN answers with memory that nothing wrote.
+
+    `usual` is the answer to an ordinary request without oneDNN: strides can make any image small.
+    """
+    sides = [min(x.shape[1:3]) for x in request.arrays.values() if x.ndim == 4]
+    has_small_image = bool(sides) and (min(sides) < 8 or _has_no_pixels(usual))
     if not (has_small_image and isinstance(expected, dict) and isinstance(actual, dict)):
         return False
     has_same_shapes = all(actual[key].shape == each.shape for key, each in expected.items())
     if difference(request, without_onednn, expected):
         return has_same_shapes
     return has_same_shapes and any(np.isnan(x).any() for x in expected.values())  # A mean of none.
+
+
+def _has_no_pixels(answer: Answer) -> bool:
+    return isinstance(answer, dict) and any(np.isnan(x).all() for x in answer.values())
 
 
 def _peak(values: np.ndarray) -> float:

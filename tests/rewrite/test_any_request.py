@@ -287,6 +287,19 @@ def test_a_relu_that_a_control_edge_kept_from_fusing_keeps_its_nan(finalized):
     assert np.isnan(finalized(serve, x=[None, 32]).assert_same({"x": x})["y"][1]).all()
 
 
+def test_an_assertion_before_one_of_two_fused_relus_turns_no_nan_into_another_number(finalized):
+    def serve(m, x):
+        with tf.control_dependencies([tf.Assert(tf.shape(x)[0] < 9, ["too many rows"])]):
+            x = tf.identity(x)
+        hidden = tf.nn.relu(tf.nn.bias_add(x @ m.a, m.t))
+        return tf.nn.relu(tf.nn.bias_add(hidden @ tf.tanh(m.b), m.s))
+
+    x = weights(2, 32)
+    x[1, 3] = np.nan
+    row = finalized(serve, x=[None, 32]).model.run("serving_default", {"x": x})["y"][1]
+    assert np.isnan(row).all()
+
+
 def test_a_part_of_unknown_rank_beside_features_breaks_no_rule():
     def model(x, anything):
         return tf.concat([x, tf.tanh(anything)], 1) @ weight(8, 2)

@@ -31,6 +31,25 @@ def test_every_rule_fires_and_no_answer_differs(fuzzer):
     assert fuzzer.silent_rules() == []
 
 
+ONCE_DIFFERED = {
+    "an assertion before a fused ReLU": Program(
+        (Step("fields", 13798305), Step("repeated_row", 2140691)),
+        declared=(("batch", 3), ("users", 1)),
+        width=8,
+        eager=False,
+        request_seed=230921316,
+    ),
+    "a source that oneDNN refuses": Program(
+        (Step("experts", 12820952), Step("batch_norm", 15544802)), width=8, request_seed=230921333
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONCE_DIFFERED)
+def test_a_nan_is_kept_beside(fuzzer, name):
+    assert [str(each) for each in fuzzer.findings(ONCE_DIFFERED[name])] == []
+
+
 def kinds(fuzzer, pattern, seeds=range(4)):
     programs = (Program((Step(pattern, seed),)) for seed in seeds)
     return {each.kind: each.text for program in programs for each in fuzzer.findings(program)}

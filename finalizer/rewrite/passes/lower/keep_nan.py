@@ -15,6 +15,7 @@ from finalizer.graph.ir import Graph, Node, Tensor
 from finalizer.graph.patterns import Match, either, match, op
 from finalizer.rewrite import guards
 from finalizer.rewrite.analysis.finite import Finiteness
+from finalizer.rewrite.control_flow.regions import ENTRY
 from finalizer.rewrite.decisions import Numerics
 from finalizer.rewrite.forms.layers import FUSED_LAYER, LINEAR
 from finalizer.rewrite.passes.base import Editor, Pass, Stage
@@ -47,9 +48,22 @@ def _is_surely_fused(workspace: Workspace, node: Node) -> bool:
     return workspace.shapes.rank(found["bias"]) == 1
 
 
+def _waits(graph: Graph, node: Node) -> bool:
+    """Grappler fuses no op that has a control input, such as an assertion that we moved there."""
+    found = match(graph, op(_RELUS, FUSED_LAYER), node.tensor)
+    layer = [found.node("linear"), graph[node.inputs[0]], node] if found else []
+    return any(graph[name].role != ENTRY for each in layer for name in each.controls)
+
+
 def _mark(editor: Editor) -> None:
-    for node in editor.workspace.live_nodes(_RELUS):
-        if _is_surely_fused(editor.workspace, node) and AWAITED not in node.tags:
+    workspace = editor.workspace
+    # With oneDNN such a source refuses every request, so its only answers are those without.
+    is_refused = any(
+        editor.graph[node.inputs[0]].op in ops.BATCH_NORMS
+        for node in workspace.live_nodes({"Tanh"})
+    )
+    for node in workspace.live_nodes(_RELUS):
+        if _is_surely_fused(workspace, node) and AWAITED not in node.tags and not is_refused:
             node.role = _FUSED_IN_THE_SOURCE
         elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
             node.role = _PERHAPS_FUSED
@@ -64,13 +78,14 @@ def _fusion(graph: Graph, node: Node) -> Match | None:
 def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
     workspace, graph = editor.workspace, editor.graph
     ends = [n for n in workspace.live_nodes() if n.op in _RELUS or n.role == FUSED_GELU]
-    if not workspace.relied_on and not any(n.role and AWAITED in n.tags for n in ends):
+    has_moved_edges = any(n.role and (AWAITED in n.tags or _waits(graph, n)) for n in ends)
+    if not workspace.relied_on and not has_moved_edges:
         return  # Nothing has changed what the runtime fuses.
     finite = Finiteness(workspace)
     doubted = [node for node in ends if finite.doubts(node.tensor)]
     kept = {node for node in doubted if node.role == _FUSED_IN_THE_SOURCE}
     if (
-        any(not _is_surely_fused(workspace, node) for node in kept)
+        any(not _is_surely_fused(workspace, node) or _waits(graph, node) for node in kept)
         or any(node.role == _PERHAPS_FUSED for node in doubted)
         or any(node.role == MAKES_NAN for node in graph.nodes.values())
     ):
