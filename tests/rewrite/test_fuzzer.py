@@ -31,23 +31,30 @@ def test_every_rule_fires_and_no_answer_differs(fuzzer):
     assert fuzzer.silent_rules() == []
 
 
-ONCE_DIFFERED = {
-    "an assertion before a fused ReLU": Program(
+CORNERS = {
+    "a NaN after an assertion before a fused ReLU": Program(
         (Step("fields", 13798305), Step("repeated_row", 2140691)),
         declared=(("batch", 3), ("users", 1)),
         width=8,
         eager=False,
         request_seed=230921316,
     ),
-    "a source that oneDNN refuses": Program(
+    "a NaN in a source that oneDNN refuses": Program(
         (Step("experts", 12820952), Step("batch_norm", 15544802)), width=8, request_seed=230921333
+    ),
+    "a slice of five axes on a GPU": Program((Step("channels_first", 13470843),), width=8),
+    "a mask beside a constant causal one": Program(
+        (Step("masked_encoder", 16187030, "carried"),),
+        declared=(("batch", 1), ("length", 6)),
+        width=32,
+        request_seed=384033862,
     ),
 }
 
 
-@pytest.mark.parametrize("name", ONCE_DIFFERED)
-def test_a_nan_is_kept_beside(fuzzer, name):
-    assert [str(each) for each in fuzzer.findings(ONCE_DIFFERED[name])] == []
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_rare_program_keeps_its_answers(fuzzer, name):
+    assert [str(each) for each in fuzzer.findings(CORNERS[name])] == []
 
 
 def kinds(fuzzer, pattern, seeds=range(4)):

@@ -16,6 +16,7 @@ _RELAY = Op(Kind.RELAY, hands_on=inputs(1))
 define("ReadVariableOp Switch RefSwitch Enter RefEnter Exit NextIteration", _RELAY)
 define("Merge", _RELAY, hands_on=inputs(None, to=0))
 define("PlaceholderWithDefault", _RELAY, axes=unchanged)  # Unless it is fed.
+define("Snapshot", _RELAY, axes=unchanged)
 
 define("LookupTableFind LookupTableFindV2", also=Kind.IN_PLACE | Kind.TABLE_LOOKUP, axes=_find)
 define("LookupTableSizeV2", reads_values=False)

@@ -81,7 +81,7 @@ def _met_by_weights(shapes: Shapes, node: Node, is_fixed: _IsFixed) -> Iterator[
     if node.op in ops.ELEMENTWISE and len(node.inputs) == 2:
         for x, other in (node.inputs, node.inputs[::-1]):
             step = shapes.graph[other]  # A norm multiplies x by its spread times gamma.
-            near = [other, *step.inputs * (step.op in ops.ELEMENTWISE)]
+            near = [other, *step.inputs * (step.op in ops.ELEMENTWISE and not is_fixed(other))]
             if any(_is_per_channel(shapes.full(each)) for each in filter(is_fixed, near)):
                 yield x, -1
     if len(live) != 1 or len(node.inputs) == 1:

@@ -47,6 +47,23 @@ def _before_a_sum(at: Attempt, _: Match) -> Replacement:
     return _behind_barriers(at, terms)
 
 
+@rule(op(ops.ADDS | {"AddN"}, "first", "second"), always=True)
+def _own_the_addend(at: Attempt, found: Match) -> Replacement:
+    """oneDNN's convolution adds in place. If the addend has another reader, it first copies it
+    through fields of the kernel, on which concurrent requests race and corrupt memory.
+    """
+    require(at.workspace.relied_on)
+    terms = [found["first"], found["second"]]
+    layers = (match(at.graph, FUSED_LAYER, each) for each in terms)
+    is_convolution = [bool(each and each.node("linear").op in ops.CONVOLUTIONS) for each in layers]
+    require(any(is_convolution))
+    addend = int(is_convolution[0])
+    terms[addend] = at.build.op("Snapshot", [terms[addend]], "addend")  # Copies only if shared.
+    # Grappler would merge two equal copies into one with two readers.
+    at.graph[terms[addend]].proto.attr["_addend_of"].s = at.node.name.encode()
+    return Replacement(at.build.copy(at.node, terms))
+
+
 def _mark(editor: Editor) -> None:
     """A server drops some reshapes of the source too, and its clients may count on that."""
     workspace = editor.workspace
@@ -108,3 +125,4 @@ MARK = Pass("barrier", Numerics.EXACT, _mark, Stage.CANONICAL + 10)
 SUMS = Pass("barrier", Numerics.EXACT, _before_a_sum, Stage.PROTECT + 10)
 RESHAPES = Pass("barrier", Numerics.EXACT, _before_a_reshape, Stage.PROTECT + 20)
 SWISH = Pass("barrier", Numerics.EXACT, _inside_a_swish, Stage.PROTECT + 30)
+ADDENDS = Pass("barrier", Numerics.EXACT, _own_the_addend, Stage.PROTECT + 60)

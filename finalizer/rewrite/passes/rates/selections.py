@@ -41,7 +41,7 @@ class Sliced:
     def take(self, draft: Draft, tensor: Tensor, axis: int) -> Tensor:
         """The axis stays, also for a single position."""
         kept = [] if isinstance(self.index, slice) else [None]
-        return draft.build.index(tensor, [*[_ALL] * axis, self.index, *kept], "read")
+        return _sliced(draft, tensor, [*[_ALL] * axis, self.index, *kept], like=tensor)
 
     def count(self, draft: Draft, size: Dim, near: Tensor) -> Tensor:
         """How many positions it takes of `size`."""
@@ -55,7 +55,13 @@ class Sliced:
         rest = list(self.indices)
         rest[self.at] = _ALL if isinstance(self.index, slice) else 0
         is_done = all(each in WHOLE for each in rest)
-        return taken if is_done else draft.build.index(taken, rest, "read")
+        return taken if is_done else _sliced(draft, taken, rest, like=self.node.inputs[0])
+
+
+def _sliced(draft: Draft, x: Tensor, indices: list[int | slice | None], like: Tensor) -> Tensor:
+    """On a GPU, Grappler's layout optimiser crashes on four indices into five axes."""
+    is_short = len(indices) == 4 and len(draft.dims(like)) == 5
+    return draft.build.index(x, indices + [_ALL] * is_short, "read")
 
 
 @dataclass(frozen=True)
