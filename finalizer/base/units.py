@@ -35,6 +35,10 @@ def flops_text(count: float) -> str:
     return f"{count:.3g} TFLOP"
 
 
+def milliseconds_text(count: float) -> str:
+    return f"{count:.3g} ms" if count < 999.5 else f"{count:,.0f} ms"
+
+
 def shapes_text(request: Mapping[str, Any]) -> str:
     """The shapes of a request, such as "ids, mask [1, 128]"."""
     keys_by_shape: dict[tuple[int, ...], list[str]] = {}

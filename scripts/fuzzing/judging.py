@@ -64,7 +64,9 @@ def is_garbage(
 
 
 def _has_no_pixels(answer: Answer) -> bool:
-    return isinstance(answer, dict) and any(np.isnan(x).all() for x in answer.values())
+    if isinstance(answer, Refusal):
+        return answer.code == "InvalidArgumentError"
+    return any(np.isnan(x).all() for x in answer.values())
 
 
 def _peak(values: np.ndarray) -> float:

@@ -42,6 +42,12 @@ CORNERS = {
     "a NaN in a source that oneDNN refuses": Program(
         (Step("experts", 12820952), Step("batch_norm", 15544802)), width=8, request_seed=230921333
     ),
+    "a NaN that reaches a fused ReLU in a TF1 loop": Program(
+        (Step("low_rank", 810829), Step("low_rank", 6774047, "loop")),
+        width=8,
+        tf1_control_flow=True,
+        request_seed=497774957,
+    ),
     "a slice of five axes on a GPU": Program((Step("channels_first", 13470843),), width=8),
     "a mask beside a constant causal one": Program(
         (Step("masked_encoder", 16187030, "carried"),),

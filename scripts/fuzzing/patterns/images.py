@@ -117,9 +117,11 @@ def dilated(c):
 
 def _spread(c, x, kernel, layout):
     """A transposed convolution that doubles each size."""
-    sizes = [c.size(x, axis) * 2 for axis in range(x.shape.rank)]
-    sizes[0], sizes[layout.index("C")] = tf.shape(x)[0], kernel.shape[-2]
-    return tf.nn.conv_transpose(x, kernel, tf.stack(sizes), 2, "SAME", layout)
+    # In one order for each layout, so that a program's twin fixes the same sizes.
+    sizes = {name: c.size(x, layout.index(name)) * 2 for name in "NCDHW" if name in layout}
+    sizes |= {"N": tf.shape(x)[0], "C": kernel.shape[-2]}
+    shape = tf.stack([sizes[name] for name in layout])
+    return tf.nn.conv_transpose(x, kernel, shape, 2, "SAME", layout)
 
 
 def transposed(c):

@@ -60,9 +60,9 @@ def _mark(editor: Editor) -> None:
     # With oneDNN such a source refuses every request, so its only answers are those without.
     is_refused = any(
         editor.graph[node.inputs[0]].op in ops.BATCH_NORMS
-        for node in workspace.live_nodes({"Tanh"})
+        for node in workspace.live_nodes({"Tanh"}, enclosed=True)
     )
-    for node in workspace.live_nodes(_RELUS):
+    for node in workspace.live_nodes(_RELUS, enclosed=True):
         if _is_surely_fused(workspace, node) and AWAITED not in node.tags and not is_refused:
             node.role = _FUSED_IN_THE_SOURCE
         elif match(editor.graph, _MAY_BE_FUSED, node.tensor):
@@ -77,7 +77,8 @@ def _fusion(graph: Graph, node: Node) -> Match | None:
 
 def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
     workspace, graph = editor.workspace, editor.graph
-    ends = [n for n in workspace.live_nodes() if n.op in _RELUS or n.role == FUSED_GELU]
+    nodes = workspace.live_nodes(enclosed=True)
+    ends = [node for node in nodes if node.op in _RELUS or node.role == FUSED_GELU]
     has_moved_edges = any(n.role and (AWAITED in n.tags or _waits(graph, n)) for n in ends)
     if not workspace.relied_on and not has_moved_edges:
         return  # Nothing has changed what the runtime fuses.
@@ -110,7 +111,8 @@ def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness]) -> Repla
     nodes = [pad] * (is_padded and at.workspace.is_replaceable(pad)) + [linear]
     nodes += _between(graph, linear, node)
     # Other rewrites rely on this one. Where it may have no guard, nothing fuses.
-    if node.name in at.workspace.kept_exact or not at.editor.accepts(node):
+    is_enclosed = node.name in ops.enclosed_nodes(graph)
+    if is_enclosed or node.name in at.workspace.kept_exact or not at.editor.accepts(node):
         return Replacement(guards.copies(graph, nodes, apart=linear)[node.tensor], bypassed=nodes)
     test = guards.Predicate(finite.test(at.build, doubts), (), nan_in(at.workspace, doubts))
     quick = guards.copies(graph, [node])[node.tensor]  # The others keep the names that fuse.
