@@ -48,7 +48,9 @@ def _export(plain: Path, folder: Path, *, in_a_branch: bool) -> None:
         nothing = {k: tf.zeros([0], v.dtype) for k, v in signature.structured_outputs.items()}
         return tf.cond(is_wanted, lambda: signature(**inputs), lambda: nothing)
 
-    specs = signature.structured_input_signature[1]
+    # A signature takes its keys from these names, and a loaded one has those of its placeholders.
+    given = signature.structured_input_signature[1]
+    specs = {key: tf.TensorSpec(each.shape, each.dtype, key) for key, each in given.items()}
     traced = serve.get_concrete_function(tf.TensorSpec([], tf.bool), **specs)
     tf.saved_model.save(model, str(folder), traced)
 
