@@ -7,6 +7,7 @@ import sys
 import pytest
 import tensorflow as tf
 
+from finalizer.runtime.session import server_environment
 from tests.rewrite.outcome import Outcome
 from tests.small_models import save_module, spec, weights
 
@@ -44,7 +45,7 @@ def test_convolutions_that_add_a_shared_tensor_answer_concurrent_requests(tmp_pa
     assert outcome.executed({"x": weights(1, 4, 4, 8)})["Snapshot"] == 8
     done = subprocess.run(
         [sys.executable, "-c", CALLERS, str(outcome.folder)],
-        env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"},
+        env=os.environ | server_environment(onednn=True),
         capture_output=True,
         text=True,
     )

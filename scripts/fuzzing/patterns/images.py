@@ -157,13 +157,11 @@ def _first_convolved(c, x):
     x = x[..., :3, :3] if (kind, pixels) == ("transposed", 3) else x
     window, width, stride = [1, 3, c.pick(1, 3)][-pixels:], c.pick(channels, 6), c.pick(1, 2)
     ends = {"transposed": (width, channels), "depthwise": (channels, c.pick(1, 2))}
-    kernel, state = c.weight(*window, *ends.get(kind, (channels, width))), c.random.getstate()
+    kernel = c.weight(*window, *ends.get(kind, (channels, width)))
 
     def layer(x, layout):
         if kind == "transposed":
-            y = _spread(c, x, kernel, layout)
-            c.random.setstate(state)  # Its draws depend on the layout.
-            return y
+            return _spread(c, x, kernel, layout)
         if kind == "depthwise":
             return tf.nn.depthwise_conv2d(x, kernel, [1] * 4, padding, layout)
         steps = (1, 2) if kind == "dilated" else (stride, 1)

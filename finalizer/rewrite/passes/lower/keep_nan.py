@@ -75,14 +75,14 @@ def _fusion(graph: Graph, node: Node) -> Match | None:
     return match(graph, op(_RELUS, either(FUSED_LAYER, _RESIDUAL)), node.tensor)
 
 
-def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness]]]:
+def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness, bool]]]:
     workspace, graph = editor.workspace, editor.graph
     nodes = workspace.live_nodes(enclosed=True)
     ends = [node for node in nodes if node.op in _RELUS or node.role == FUSED_GELU]
     has_moved_edges = any(n.role and (AWAITED in n.tags or _waits(graph, n)) for n in ends)
     if not workspace.relied_on and not has_moved_edges:
         return  # Nothing has changed what the runtime fuses.
-    finite = Finiteness(workspace)
+    finite, enclosed = Finiteness(workspace), ops.enclosed_nodes(graph)
     doubted = [node for node in ends if finite.doubts(node.tensor)]
     kept = {node for node in doubted if node.role == _FUSED_IN_THE_SOURCE}
     if (
@@ -94,12 +94,12 @@ def _new_fusions(editor: Editor) -> Iterator[tuple[Node, tuple[Match, Finiteness
     # The last first, so that a replaced tensor is in no test that is still to be built.
     for node in reversed(doubted):
         if node not in kept and (found := _fusion(graph, node)):
-            yield node, (found, finite)
+            yield node, (found, finite, node.name in enclosed)
 
 
 @region_rule(_new_fusions, always=True)
-def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness]) -> Replacement:
-    graph, node, (found, finite) = at.graph, at.node, fusion
+def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness, bool]) -> Replacement:
+    graph, node, (found, finite, is_enclosed) = at.graph, at.node, fusion
     linear = found.node("linear")
     if linear.op == "MatMul" and node.op in _RELUS and not node.role:
         # As fast as the source, and on a few rows faster than a guard.
@@ -111,7 +111,6 @@ def _fuse_only_if_finite(at: Attempt, fusion: tuple[Match, Finiteness]) -> Repla
     nodes = [pad] * (is_padded and at.workspace.is_replaceable(pad)) + [linear]
     nodes += _between(graph, linear, node)
     # Other rewrites rely on this one. Where it may have no guard, nothing fuses.
-    is_enclosed = node.name in ops.enclosed_nodes(graph)
     if is_enclosed or node.name in at.workspace.kept_exact or not at.editor.accepts(node):
         return Replacement(guards.copies(graph, nodes, apart=linear)[node.tensor], bypassed=nodes)
     test = guards.Predicate(finite.test(at.build, doubts), (), nan_in(at.workspace, doubts))
